@@ -1,0 +1,40 @@
+//! The `tokenprobe` command.
+
+mod command;
+mod export;
+mod losses;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+/// How fast an LLM server streams its tokens, and why one was late, without changing the server.
+#[derive(Debug, Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// The least severe messages to write to standard error: error, warn, info or debug
+    #[arg(long, global = true, env = "TOKENPROBE_LOG", default_value = "info", value_name = "LEVEL")]
+    log: LevelFilter,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Trace a server and export its figures, until SIGINT or SIGTERM
+    Run(command::run::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(cli.log).with_target(false).init();
+    let result = match cli.command {
+        Command::Run(args) => command::run::main(args),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("tokenprobe: {error:#}");
+        ExitCode::FAILURE
+    })
+}

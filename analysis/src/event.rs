@@ -1,0 +1,165 @@
+//! Timing events: the input of [`Analyzer`](crate::Analyzer), and what a recording holds.
+//!
+//! Nothing here may hold user text, or the size of a piece of it. The serialised names are the recording format.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
+
+use crate::gpu::{EnergyReading, GpuEvent};
+use crate::{Pid, RequestId, Timestamp, TraceContext};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// Every socket event up to this time has been delivered. Deadlines pass only by ticks.
+    Tick(Timestamp),
+    /// Precedes the first event of a process.
+    Process(Process),
+    /// A process that was announced has ended; its PID may come back as another.
+    ProcessEnded(Pid),
+    Request(RequestEvent),
+    Gpu(GpuEvent),
+    Energy(EnergyReading),
+}
+
+/// A selected process and its kin, by which an engine is joined to the process that writes its tokens.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: Pid,
+    /// Which `--pid`, `--port` or `--cgroup` selected it. Processes of different targets are never joined.
+    pub target: u32,
+    /// Parent first, as far up as they are selected too.
+    pub ancestors: Vec<Pid>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RequestEvent {
+    pub id: RequestId,
+    /// Never earlier than the request's previous event.
+    pub at: Timestamp,
+    pub kind: RequestEventKind,
+}
+
+/// The life of a request: `Started` first, `Ended` last, each exactly once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RequestEventKind {
+    /// At the moment the request's first byte reached the socket.
+    Started(Box<RequestHead>),
+    /// The request's body has been read.
+    Asked(Box<Parameters>),
+    /// The response's head was written.
+    Responded {
+        status: u16,
+        streamed: bool,
+    },
+    /// The response told more of who is answering.
+    Identified(Box<Responder>),
+    /// A choice was opened with no text, by a server that does so when it has its first output.
+    Began {
+        choice: u32,
+    },
+    Token(TokenEvent),
+    /// A choice's finish event. It follows the `Token` of the same streamed event, if that carried one.
+    Finished {
+        choice: u32,
+        reason: Arc<str>,
+    },
+    /// The server's own counts so far, over all choices. Replaces the last.
+    Usage(Usage),
+    /// The server could not write, because the client is not reading.
+    SocketFull,
+    Ended(Outcome),
+}
+
+/// What the connection and the HTTP head say of a request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RequestHead {
+    /// The wall clock at the request's start, in nanoseconds since the Unix epoch.
+    pub unix_nanos: u64,
+    /// The server's first read of the request. Absent where its arrival is unknown, and this is the start.
+    pub first_read: Option<Timestamp>,
+    pub pid: Pid,
+    pub server_address: Option<IpAddr>,
+    pub server_port: u16,
+    /// A route that a dialect knows, never the client's own spelling.
+    pub route: Arc<str>,
+    pub operation: Operation,
+    pub trace: TraceContext,
+}
+
+/// What the request's body asked for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Parameters {
+    pub model: Option<Arc<str>>,
+    pub stream: Option<bool>,
+    /// A limit, and never a count.
+    pub max_tokens: Option<u64>,
+    pub choices: Option<u32>,
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+}
+
+/// Who answered. A field that is absent keeps its last value.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Responder {
+    pub provider: Option<Arc<str>>,
+    pub model: Option<Arc<str>>,
+    pub response_id: Option<Arc<str>>,
+}
+
+/// A streamed event that shows that the model produced something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TokenEvent {
+    pub choice: u32,
+    pub content: Content,
+    /// How many tokens it carries, where running counts or token ids say so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    Answer,
+    Reasoning,
+    ToolCall,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    /// Cached tokens included.
+    pub input: Option<u64>,
+    pub cached_input: Option<u64>,
+    /// Reasoning included.
+    pub output: Option<u64>,
+    pub reasoning: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Operation {
+    Chat,
+    TextCompletion,
+    Embeddings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    /// An HTTP error, an error event under status 200, or a stream that the server cut short.
+    Error,
+    /// The client left before the answer was complete, or the finish reason is an abort.
+    Aborted,
+    /// The agent missed part of it.
+    Incomplete,
+}

@@ -1,0 +1,28 @@
+//! Everything between the probes and the exporters, free of I/O: time is an argument.
+//!
+//! ```text
+//! SocketEvent ─► Wire ─► Event ─► Analyzer ─► Report
+//!                          ▲
+//!                      GpuEvent
+//! ```
+//!
+//! [`Wire`] is the only part that sees user text. The [`Event`]s that it yields hold none, which is why they can be
+//! written down as a recording, and [`Analyzer`] computes the same reports from a recording as from a live run.
+
+#![forbid(unsafe_code)]
+
+mod analyzer;
+pub mod event;
+pub mod gpu;
+mod identity;
+pub mod report;
+pub mod socket;
+mod time;
+mod wire;
+
+pub use analyzer::Analyzer;
+pub use event::Event;
+pub use identity::{ConnectionId, ParentSpan, Pid, RequestId, SpanId, TraceContext, TraceId};
+pub use report::Report;
+pub use time::Timestamp;
+pub use wire::{Fault, Wire, WireOutput};

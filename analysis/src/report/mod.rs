@@ -1,0 +1,48 @@
+//! What [`Analyzer`](crate::Analyzer) found: the input of every exporter.
+
+mod request;
+mod steps;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use request::{Count, CountSource, GapSummary, Request};
+pub use steps::{GapParts, Stall, StallCause, Step, StepKind, StepSource, Steps};
+
+use crate::event::Operation;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    /// At a request's first token, whatever its outcome will be.
+    FirstToken {
+        series: Arc<Series>,
+        ttft: Duration,
+    },
+    /// At every later token event of a choice: the time since the one before, and the tokens that this one carries.
+    Gap {
+        series: Arc<Series>,
+        gap: Duration,
+        tokens: u32,
+    },
+    Step(Step),
+    Request(Box<Request>),
+}
+
+/// What a request's measurements are grouped by. A request keeps one `Arc` for as long as none of this changes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Series {
+    pub server_port: u16,
+    pub operation: Operation,
+    /// Absent where nothing on the wire names the server.
+    pub provider: Option<Arc<str>>,
+    /// The client's text, cut to a stated length.
+    pub request_model: Option<Arc<str>>,
+    pub response_model: Option<Arc<str>>,
+}
+
+impl Series {
+    /// The model that answered, or else the one that was asked for.
+    pub fn model(&self) -> Option<&str> {
+        self.response_model.as_deref().or(self.request_model.as_deref())
+    }
+}

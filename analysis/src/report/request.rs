@@ -1,0 +1,87 @@
+//! A finished request. docs/metrics.md defines each figure; what is unknown is `None`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use strum::IntoStaticStr;
+
+use super::{Series, Stall, Steps};
+use crate::event::{Outcome, Parameters, RequestHead};
+use crate::{RequestId, Timestamp};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub id: RequestId,
+    pub start: Timestamp,
+    pub head: RequestHead,
+    pub parameters: Parameters,
+    pub series: Arc<Series>,
+    pub response_id: Option<Arc<str>>,
+    pub streamed: bool,
+    pub http_status: Option<u16>,
+    pub outcome: Outcome,
+    /// In the order of the choices.
+    pub finish_reasons: Vec<Arc<str>>,
+
+    pub socket_wait: Option<Duration>,
+    pub ttft: Option<Duration>,
+    pub time_to_first_answer: Option<Duration>,
+    /// From the start to the last token, which ends the decode phase.
+    pub time_to_last_token: Option<Duration>,
+    /// Absent where the agent missed the end.
+    pub duration: Option<Duration>,
+    pub tpot: Option<Duration>,
+    pub tbt: Option<GapSummary>,
+
+    pub token_events: u64,
+    pub input_tokens: Option<Count>,
+    pub cached_input_tokens: Option<u64>,
+    pub output_tokens: Option<Count>,
+    pub reasoning_tokens: Option<u64>,
+
+    pub steps: Option<Steps>,
+    /// The worst, in the order of their tokens.
+    pub stalls: Vec<Stall>,
+}
+
+impl Request {
+    pub fn decode_tokens_per_second(&self) -> Option<f64> {
+        rate(1, self.tpot?)
+    }
+
+    pub fn total_tokens_per_second(&self) -> Option<f64> {
+        rate(self.output_tokens?.tokens, self.duration?)
+    }
+}
+
+fn rate(tokens: u64, time: Duration) -> Option<f64> {
+    (!time.is_zero()).then(|| tokens as f64 / time.as_secs_f64())
+}
+
+/// A number of tokens, and how it is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Count {
+    pub tokens: u64,
+    pub source: CountSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum CountSource {
+    /// By the server.
+    Reported,
+    /// One token for each token event: an estimate.
+    Events,
+}
+
+/// The times between a request's tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GapSummary {
+    /// How the number of tokens in each event is known.
+    pub source: CountSource,
+    pub count: u64,
+    pub mean: Duration,
+    pub p50: Duration,
+    pub p99: Duration,
+    pub max: Duration,
+}

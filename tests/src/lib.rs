@@ -1,0 +1,7 @@
+//! What the end-to-end tests and the demo drive tokenprobe with.
+
+mod agent;
+mod process;
+
+pub use agent::{Agent, Stopped, agent_path};
+pub use process::{Process, eventually, free_port};
