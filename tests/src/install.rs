@@ -1,0 +1,114 @@
+//! Other people's programs and libraries, installed once into a cache outside the checkout.
+
+use std::env;
+use std::fs::{self, File};
+use std::io::stderr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// The variable that names the cache, in place of `tokenprobe` in the user's cache folder.
+pub const CACHE_VARIABLE: &str = "TOKENPROBE_TEST_CACHE";
+
+pub fn cache_dir() -> Result<PathBuf> {
+    let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let usual = || Some(path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")))?.join("tokenprobe"));
+    let dir = path(CACHE_VARIABLE).or_else(usual);
+    Ok(std::path::absolute(dir.with_context(|| format!("there is no home folder: set {CACHE_VARIABLE}"))?)?)
+}
+
+/// The cache's folder `name`, which `install` fills unless it has done so before at the same `version`.
+pub fn cached(name: &str, version: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    cached_in(&cache_dir()?, name, version, install).with_context(|| format!("cannot install {name} ({version})"))
+}
+
+// A conda prefix cannot be renamed into place, so a receipt that is written last says that a folder is whole.
+fn cached_in(cache: &Path, name: &str, version: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    fs::create_dir_all(cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    let (dir, receipt) = (cache.join(name), cache.join(format!("{name}.installed")));
+    let lock = File::create(cache.join(format!("{name}.lock")))?;
+    lock.lock()?;
+    if dir.is_dir() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == version) {
+        return Ok(dir);
+    }
+    eprintln!("Installing {name} ({version}) into {}", dir.display());
+    fs::write(&receipt, "")?;
+    if dir.exists() {
+        fs::remove_dir_all(&dir)?;
+    }
+    fs::create_dir(&dir)?;
+    install(&dir)?;
+    fs::write(&receipt, version)?;
+    Ok(dir)
+}
+
+/// A prefix of its own that holds these packages of conda-forge, such as `llama.cpp=9222=cpu*`.
+pub fn conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    cached(name, &packages.join(" "), |prefix| {
+        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path).context(
+            "it comes from conda-forge, and none of micromamba, mamba and conda is on PATH. micromamba is one file \
+             and needs no root: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html",
+        )?;
+        // They refuse a folder that they did not make.
+        fs::remove_dir(prefix)?;
+        let create = ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
+        run(Command::new(conda).args(create).arg(prefix).args(packages))
+    })
+}
+
+/// A folder laid out like `site-packages` that holds these wheels of PyPI, with their programs in `bin`.
+pub fn pypi(name: &str, requirements: &[&str]) -> Result<PathBuf> {
+    cached(name, &requirements.join(" "), |dir| {
+        let install = ["-m", "pip", "install", "--quiet", "--only-binary", ":all:", "--target"];
+        run(Command::new("python3").args(install).arg(dir).args(requirements).env("PIP_ROOT_USER_ACTION", "ignore"))
+    })
+}
+
+pub fn on_path(program: &str) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(is_program)
+}
+
+/// Runs one step of an installation to its end, with all that it says on standard error.
+pub fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status =
+        command.stdout(stderr()).status().with_context(|| format!("cannot run {program}: is it installed?"))?;
+    ensure!(status.success(), "{command:?} failed ({status})");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::bail;
+
+    use super::*;
+
+    fn leave(file: &str) -> impl FnOnce(&Path) -> Result<()> {
+        move |dir| Ok(fs::write(dir.join(file), "")?)
+    }
+
+    fn files(dir: &Path) -> Vec<std::ffi::OsString> {
+        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name()).collect()
+    }
+
+    #[test]
+    fn a_version_is_installed_once_and_another_replaces_it() {
+        let cache = tempfile::tempdir().unwrap();
+        let install = |version, file| cached_in(cache.path(), "tool", version, leave(file)).unwrap();
+        install("1", "first");
+        assert_eq!(files(&install("1", "again")), ["first"]);
+        assert_eq!(files(&install("2", "second")), ["second"]);
+    }
+
+    #[test]
+    fn an_interrupted_installation_is_redone_from_nothing() {
+        let cache = tempfile::tempdir().unwrap();
+        cached_in(cache.path(), "tool", "1", leave("old")).unwrap();
+        let interrupted = cached_in(cache.path(), "tool", "2", |dir| leave("half")(dir).and_then(|()| bail!("cut")));
+        assert!(interrupted.is_err());
+        assert_eq!(files(&cached_in(cache.path(), "tool", "1", leave("whole")).unwrap()), ["whole"]);
+    }
+}
