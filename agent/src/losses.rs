@@ -30,6 +30,13 @@ impl Losses {
         let counters = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         counters.iter().map(|(&(stage, reason), counter)| (stage, reason, counter.get())).collect()
     }
+
+    /// The counters that have risen, for people, or `None` if nothing was lost.
+    pub(crate) fn describe(&self) -> Option<String> {
+        let risen = self.totals().into_iter().filter(|&(_, _, total)| total > 0);
+        let risen = risen.map(|(stage, reason, total)| format!("{}/{reason} {total}", <&str>::from(stage)));
+        risen.reduce(|list, next| format!("{list}, {next}"))
+    }
 }
 
 #[derive(Clone, Default)]

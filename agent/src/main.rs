@@ -3,11 +3,14 @@
 mod command;
 mod export;
 mod losses;
+mod recording;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
 
 /// How fast an LLM server streams its tokens, and why one was late, without changing the server.
 #[derive(Debug, Parser)]
@@ -25,13 +28,18 @@ struct Cli {
 enum Command {
     /// Trace a server and export its figures, until SIGINT or SIGTERM
     Run(command::run::Args),
+    /// Run a recording through the same analysis and outputs, without root
+    Replay(command::replay::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(cli.log).with_target(false).init();
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(cli.log).with_target(false);
+    // Reporting a failed write of the log would panic once standard error is closed.
+    log.log_internal_errors(false).finish().with(filter_fn(export::is_worth_logging)).init();
     let result = match cli.command {
         Command::Run(args) => command::run::main(args),
+        Command::Replay(args) => command::replay::main(args),
     };
     result.unwrap_or_else(|error| {
         eprintln!("tokenprobe: {error:#}");

@@ -1,36 +1,216 @@
 //! Where reports go. Nothing here may block the thread that calls it, which also drains the probes.
 
-use opentelemetry::metrics::Meter;
-use tokenprobe_analysis::{Event, Report};
+mod json;
+mod line_file;
+mod metrics;
+mod otlp;
+mod page;
+mod queue;
+mod recorder;
+mod spans;
+mod terminal;
 
-use crate::losses::Losses;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use opentelemetry::metrics::{Meter, MeterProvider};
+use opentelemetry_sdk::metrics::SdkMeterProvider;
+use tokenprobe_analysis::{Event, Report};
+use tracing::warn;
+
+use self::json::JsonLines;
+use self::metrics::Metrics;
+use self::otlp::Otlp;
+pub(crate) use self::otlp::is_worth_logging;
+use self::page::{ListenAddress, Page};
+use self::queue::{Queues, WhenFull};
+use self::recorder::Recorder;
+use self::spans::Spans;
+use self::terminal::Terminal;
+use crate::losses::{Losses, Stage};
+
+/// The instrumentation scope of spans and metrics.
+const SCOPE: &str = "tokenprobe";
+
+/// How long `close` waits for the queues, then for the last metrics, then for the terminal.
+const QUEUES_PATIENCE: Duration = Duration::from_secs(3);
+const METRICS_PATIENCE: Duration = Duration::from_secs(2);
+const TERMINAL_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Outputs")]
-pub(crate) struct OutputArgs {}
+pub(crate) struct OutputArgs {
+    /// Append one JSON line for each finished request to FILE; `-` is standard output
+    #[arg(long, env = "TOKENPROBE_JSON", value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Keep timing events, with no user text, for `tokenprobe replay`; an earlier FILE becomes FILE.old
+    #[arg(long, env = "TOKENPROBE_RECORD", value_name = "FILE")]
+    record: Option<PathBuf>,
+
+    /// Serve /metrics, /healthz and /readyz, such as on `localhost:9464`, or `:9464` for every interface
+    #[arg(long, env = "TOKENPROBE_METRICS_ADDR", value_name = "ADDR")]
+    metrics_addr: Option<ListenAddress>,
+
+    /// Export spans and metrics by OTLP, such as to `http://localhost:4318`; the OTEL_* variables work too
+    #[arg(long, env = "TOKENPROBE_OTLP_ENDPOINT", value_name = "URL", hide_env_values = true)]
+    otlp_endpoint: Option<String>,
+}
+
+impl OutputArgs {
+    pub(crate) fn serves_metrics(&self) -> bool {
+        self.metrics_addr.is_some()
+    }
+
+    pub(crate) fn writes_to(&self, file: &Path) -> bool {
+        let same = |path: &PathBuf| path.canonicalize().is_ok_and(|path| file.canonicalize().ok() == Some(path));
+        self.json.iter().chain(&self.record).any(same)
+    }
+}
 
 /// Every output that was asked for.
-pub(crate) struct Outputs {}
+pub(crate) struct Outputs {
+    terminal: Option<Terminal>,
+    json: Option<JsonLines>,
+    recorder: Option<Recorder>,
+    spans: Option<Spans>,
+    metrics: Option<Metrics>,
+    page: Option<Page>,
+    provider: SdkMeterProvider,
+    queues: Queues,
+}
 
 impl Outputs {
     /// Opens the files and binds the metrics address, so that a mistake shows before any probe is attached.
-    pub(crate) async fn open(_args: &OutputArgs, _losses: &Losses) -> anyhow::Result<Self> {
-        Ok(Self {})
+    pub(crate) async fn open(args: &OutputArgs, losses: &Losses) -> anyhow::Result<Self> {
+        Self::open_with(args, losses, WhenFull::Drop).await
+    }
+
+    /// For a source that can wait: `record`, `export` and `close` block for as long as an output needs.
+    pub(crate) async fn open_lossless(args: &OutputArgs, losses: &Losses) -> anyhow::Result<Self> {
+        Self::open_with(args, losses, WhenFull::Wait).await
+    }
+
+    async fn open_with(args: &OutputArgs, losses: &Losses, when_full: WhenFull) -> anyhow::Result<Self> {
+        ensure!(
+            args.json.is_none() || args.json != args.record,
+            "--json and --record name one file: give each its own"
+        );
+        let otlp = Otlp::from_environment(args.otlp_endpoint.as_deref())?;
+        let exports_metrics = args.serves_metrics() || otlp.metrics.is_some();
+        let records_to_stdout = args.record.as_deref().is_some_and(line_file::is_standard_output);
+        let prints = !(args.json.is_some() || exports_metrics || otlp.spans.is_some() || records_to_stdout);
+
+        let mut provider = SdkMeterProvider::builder().with_resource(otlp::resource());
+        let mut page = None;
+        if let Some(address) = &args.metrics_addr {
+            let registry = prometheus::Registry::new();
+            let reader = opentelemetry_prometheus::exporter().with_registry(registry.clone()).scope_info_enabled(false);
+            provider = provider.with_reader(reader.build().context("cannot set up the metrics page")?);
+            page = Some(Page::serve(address, registry).await?);
+        }
+        if let Some(collector) = otlp.metrics {
+            provider = provider.with_periodic_exporter(otlp::MetricSender::new(collector, losses)?);
+        }
+        let provider = provider.build();
+
+        // A provider without a reader logs an error for every instrument; the global one does nothing.
+        let meter = if exports_metrics { provider.meter(SCOPE) } else { opentelemetry::global::meter(SCOPE) };
+        let queues = Queues { when_full, losses: losses.clone(), meter: meter.clone() };
+        Ok(Self {
+            terminal: prints.then(|| Terminal::open(&queues)).transpose()?,
+            spans: otlp.spans.map(|collector| Spans::open(collector, &queues)).transpose()?,
+            json: args.json.as_deref().map(|path| JsonLines::open(path, &queues)).transpose()?,
+            recorder: args.record.as_deref().map(|path| Recorder::open(path, &queues)).transpose()?,
+            metrics: exports_metrics.then(|| Metrics::new(&meter, losses)),
+            page,
+            provider,
+            queues,
+        })
     }
 
     /// For instruments that are not made from reports.
     pub(crate) fn meter(&self) -> Meter {
-        opentelemetry::global::meter("tokenprobe")
+        self.queues.meter.clone()
     }
 
     /// The probes are attached.
-    pub(crate) fn set_ready(&self) {}
+    pub(crate) fn set_ready(&self) {
+        if let Some(page) = &self.page {
+            page.set_ready();
+        }
+    }
 
     /// Adds an event to the recording, if there is one.
-    pub(crate) fn record(&mut self, _event: &Event) {}
+    pub(crate) fn record(&mut self, event: &Event) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(event);
+        }
+    }
 
-    pub(crate) fn export(&mut self, _report: &Report) {}
+    pub(crate) fn export(&mut self, report: &Report) {
+        if let Some(metrics) = &mut self.metrics {
+            metrics.export(report);
+        }
+        if let Some(terminal) = &mut self.terminal {
+            terminal.export(report);
+        }
+        if let Report::Request(request) = report {
+            if let Some(json) = &self.json {
+                json.export(request);
+            }
+            if let Some(spans) = &self.spans {
+                spans.export(request);
+            }
+        }
+    }
 
     /// Flushes everything, within a deadline, and prints the summary. Blocks, so it is not for an async thread.
-    pub(crate) fn close(self) {}
+    pub(crate) fn close(self) {
+        let Queues { when_full, losses, .. } = self.queues;
+        let deadline = |patience| (when_full == WhenFull::Drop).then(|| Instant::now() + patience);
+
+        let draining =
+            [self.json.map(JsonLines::close), self.recorder.map(Recorder::close), self.spans.map(Spans::close)];
+        let queues_deadline = deadline(QUEUES_PATIENCE);
+        for queue in draining.into_iter().flatten() {
+            queue.wait(queues_deadline);
+        }
+
+        // After the queues, so that the last metrics own up to what those lost.
+        if !send_last_metrics(self.provider, deadline(METRICS_PATIENCE)) {
+            losses.counter(Stage::Export, otlp::METRICS_FAILED).add(1);
+        }
+
+        match self.terminal {
+            Some(terminal) => terminal.close(&losses).wait(deadline(TERMINAL_PATIENCE)),
+            None => losses.describe().into_iter().for_each(|lost| warn!("losses: {lost}")),
+        }
+    }
+}
+
+/// Whether it was over in time. The SDK takes no deadline, so it is left to a thread that can be abandoned.
+fn send_last_metrics(provider: SdkMeterProvider, deadline: Option<Instant>) -> bool {
+    let (done, result) = mpsc::channel();
+    std::thread::spawn(move || done.send(provider.shutdown()));
+    result.recv_timeout(queue::time_until(deadline)).is_ok_and(|result| result.is_ok())
+}
+
+/// Whole nanoseconds divided once, so that 6.66 s does not print as 6.660000000000001.
+fn seconds(duration: Duration) -> f64 {
+    duration.as_nanos() as f64 / 1e9
+}
+
+/// A client's text with everything that could steer a terminal, or break a line, written as an escape.
+pub(crate) fn printable(text: &str) -> String {
+    let mut printable = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '"' | '\'' | '\\' => printable.push(character),
+            _ => printable.extend(character.escape_debug()),
+        }
+    }
+    printable
 }

@@ -1,0 +1,139 @@
+//! Reads a recording, a line at a time.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use tokenprobe_analysis::Event;
+use tracing::warn;
+
+use super::holes::Live;
+use super::{FORMAT, Header, Marker, VERSION};
+use crate::export::printable;
+
+/// Over a thousand times the usual line.
+const LONGEST_LINE: usize = 1 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub(crate) struct Recording {
+    name: String,
+    input: Box<dyn BufRead>,
+    line: Vec<u8>,
+    line_number: u64,
+}
+
+impl Recording {
+    /// Opens a file, or standard input for `-`, and checks its header.
+    pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
+        let (name, input): (_, Box<dyn BufRead>) = if path.as_os_str() == "-" {
+            ("standard input".to_owned(), Box::new(io::stdin().lock()))
+        } else {
+            let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+            (path.display().to_string(), Box::new(BufReader::new(file)))
+        };
+        let mut recording = Self { name, input, line: Vec::new(), line_number: 0 };
+        recording.check_header()?;
+        Ok(recording)
+    }
+
+    fn check_header(&mut self) -> anyhow::Result<()> {
+        ensure!(self.read_line()?, "{} is empty: make a recording with `tokenprobe run --record FILE`", self.name);
+        let header = serde_json::from_slice::<Header>(&self.line).ok().filter(|header| header.format == FORMAT);
+        let Some(Header { version, .. }) = header else {
+            bail!(
+                "{} is not a tokenprobe recording, which is UTF-8 text that begins with {{\"format\":\"{FORMAT}\": \
+                 make one with `tokenprobe run --record FILE`",
+                self.name
+            );
+        };
+        ensure!(
+            version <= VERSION,
+            "{} is a recording of version {version}, and this release reads up to version {VERSION}: upgrade tokenprobe",
+            self.name
+        );
+        Ok(())
+    }
+
+    /// Hands over each event up to the end, a cut or a damaged line. Every request that was started is also ended.
+    pub(crate) fn play(mut self, mut handle: impl FnMut(&Event)) -> anyhow::Result<()> {
+        let (mut live, mut dropped) = (Live::default(), 0);
+        let ended = self.play_lines(&mut live, &mut dropped, &mut handle);
+        if !matches!(ended, Ok(true)) {
+            live.interrupt().for_each(|event| handle(&event));
+        }
+        if dropped > 0 {
+            warn!(
+                "{} lacks {dropped} events that its recorder dropped: requests that were live then are incomplete, \
+                 and those that began then are missing",
+                self.name
+            );
+        }
+        if !ended? {
+            let Self { name, line_number, .. } = self;
+            warn!(
+                "{name} is cut off at line {line_number}: it was replayed up to there, and live requests are incomplete"
+            );
+        } else if self.read_line()? {
+            bail!("line {} of {} follows its end line: replay one recording at a time", self.line_number, self.name);
+        }
+        Ok(())
+    }
+
+    /// Whether the end line was reached.
+    fn play_lines(
+        &mut self,
+        live: &mut Live,
+        dropped: &mut u64,
+        handle: &mut impl FnMut(&Event),
+    ) -> anyhow::Result<bool> {
+        while self.read_line()? {
+            ensure!(self.line.len() <= LONGEST_LINE, "line {} of {} is longer than 1 MiB", self.line_number, self.name);
+            let error = match serde_json::from_slice(&self.line) {
+                Ok(event) => {
+                    if live.follow(&event) {
+                        handle(&event);
+                    }
+                    continue;
+                }
+                Err(error) => error,
+            };
+            match serde_json::from_slice(&self.line) {
+                Ok(Marker::End {}) => return Ok(true),
+                Ok(Marker::Dropped { events }) => {
+                    *dropped = dropped.saturating_add(events);
+                    live.interrupt().for_each(|event| handle(&event));
+                }
+                Err(_) if !self.line.ends_with(b"\n") => break,
+                Err(_) => {
+                    // The parser saw this line alone, and may quote it.
+                    let cause = printable(&error.to_string().replace("at line 1 column", "at column"));
+                    bail!(
+                        "line {} of {} is damaged, and the replay stopped there: {cause:.300}",
+                        self.line_number,
+                        self.name
+                    );
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Reads the next line that is not blank, or as much of it as shows that it is too long. False at the end.
+    fn read_line(&mut self) -> anyhow::Result<bool> {
+        loop {
+            self.line.clear();
+            let read = self.input.by_ref().take(LONGEST_LINE as u64 + 1).read_until(b'\n', &mut self.line);
+            if read.with_context(|| format!("cannot read {}", self.name))? == 0 {
+                return Ok(false);
+            }
+            self.line_number += 1;
+            if self.line.starts_with(BYTE_ORDER_MARK) {
+                self.line.drain(..BYTE_ORDER_MARK.len());
+            }
+            if !self.line.trim_ascii().is_empty() {
+                return Ok(true);
+            }
+        }
+    }
+}
