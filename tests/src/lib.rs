@@ -1,8 +1,12 @@
 //! What the end-to-end tests and the demo drive tokenprobe with.
 
 mod agent;
+pub mod client;
+pub mod http;
 pub mod install;
+pub mod player;
 mod process;
+pub mod programs;
 
 pub use agent::{Agent, Stopped, agent_path};
 pub use process::{Process, eventually, free_port};

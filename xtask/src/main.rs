@@ -1,1 +1,44 @@
-fn main() {}
+//! `cargo xtask`: everything that a fresh clone needs done. docs/development.md is its manual.
+
+mod demo;
+mod lint;
+mod setup;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Set up, check and show tokenprobe. Each task first installs what it lacks.
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Task {
+    /// Install what building the probes needs: rust-src and bpf-linker
+    Setup,
+    /// Run rustfmt, clippy, shellcheck, ruff and mypy
+    Lint,
+    /// Run every test that needs no download of a server (as root, or through sudo)
+    Test(test::Test),
+    /// Run the tests against real programs, which are cached outside the checkout (as root, or through sudo)
+    Interop(test::Interop),
+    /// Trace a real llama-server, and show the agent's figures beside a client's (as root, or through sudo)
+    Demo(demo::Demo),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Setup => setup::probe_toolchain().map(|()| shell::say("Ready: `cargo build` builds the agent")),
+        Task::Lint => lint::run(),
+        Task::Test(test) => test.run(),
+        Task::Interop(interop) => interop.run(),
+        Task::Demo(demo) => demo.run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

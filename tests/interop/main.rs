@@ -1,0 +1,17 @@
+//! tokenprobe among real programs. `cargo xtask interop` installs them and runs this.
+
+mod jaeger;
+mod llama;
+mod prometheus;
+
+use tokenprobe_tests::Agent;
+use tokenprobe_tests::programs::Server;
+use tokenprobe_tests::programs::llama::Llama;
+
+fn llama_server() -> Server {
+    Llama::install().unwrap().start().unwrap()
+}
+
+fn trace(server: &Server, args: &[&str]) -> Agent {
+    Agent::start_with(|command| command.args(["--pid", &server.pid().to_string()]).args(args))
+}

@@ -1,0 +1,62 @@
+//! Running other programs from the root of the checkout, in plain sight.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use tokenprobe_tests::install::on_path;
+
+pub(crate) fn say(what: &str) {
+    eprintln!("==> {what}");
+}
+
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    command
+}
+
+pub(crate) fn cargo(args: &[&str]) -> Command {
+    let mut cargo = command(env::var_os("CARGO").unwrap_or("cargo".into()));
+    // `cargo run` describes xtask in these. Build scripts that watch them would run again after a plain `cargo build`.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.args(args);
+    cargo
+}
+
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run `{}`", line(command)))?;
+    ensure!(status.success(), "`{}` failed ({status})", line(command));
+    Ok(())
+}
+
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output =
+        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run `{}`", line(command)))?;
+    ensure!(output.status.success(), "`{}` failed ({})", line(command), output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
+}
+
+fn line(command: &Command) -> String {
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default();
+    [program].into_iter().chain(command.get_args()).map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+}
+
+/// What to put before a command that loads probes: nothing for root, and otherwise a sudo that was seen to work.
+pub(crate) fn sudo() -> Result<Option<&'static str>> {
+    const WHY: &str = "loading eBPF probes needs root";
+    if geteuid().is_root() {
+        return Ok(None);
+    }
+    ensure!(on_path("sudo").is_some(), "{WHY}, and there is no sudo here: run this as root");
+    say(&format!("Using sudo, because {WHY}"));
+    run(Command::new("sudo").arg("true")).with_context(|| format!("{WHY}, and sudo refused"))?;
+    Ok(Some("sudo"))
+}

@@ -1,0 +1,94 @@
+//! Running the tests: built and provided for as the user, and run as root.
+
+use std::env;
+use std::process::Command;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use serde_json::json;
+use tokenprobe_tests::install::{CACHE_VARIABLE, cache_dir};
+use tokenprobe_tests::programs::jaeger::Jaeger;
+use tokenprobe_tests::programs::llama::Llama;
+use tokenprobe_tests::programs::prometheus::Prometheus;
+
+use crate::setup;
+use crate::shell::{self, cargo, say};
+
+#[derive(Args)]
+pub(crate) struct Test {
+    /// Run only the tests with one of these in their name
+    filters: Vec<String>,
+    /// Passed to the test binaries, such as --nocapture
+    #[arg(last = true)]
+    test_args: Vec<String>,
+}
+
+impl Test {
+    pub(crate) fn run(self) -> Result<()> {
+        let mut tests = build_tests()?;
+        say("Running the tests");
+        shell::run(tests.arg("--").args(self.filters).args(self.test_args))
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Interop {
+    /// Which programs to test against; all of them, if none is named
+    suites: Vec<Suite>,
+    /// Passed to the test binary, such as --skip NAME
+    #[arg(last = true)]
+    test_args: Vec<String>,
+}
+
+/// A module of tests/interop.
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// Counts, times, outcomes and steps against llama-server's and a client's own
+    Llama,
+    /// Spans from Jaeger's query API
+    Jaeger,
+    /// Histograms from Prometheus's query API, and promtool's verdict
+    Prometheus,
+}
+
+impl Suite {
+    /// The tests would do this themselves, but as root.
+    fn install(self) -> Result<()> {
+        match self {
+            Self::Llama => Llama::install().map(drop),
+            Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
+            Self::Prometheus => Llama::install().and_then(|_| Prometheus::install()).map(drop),
+        }
+    }
+}
+
+impl Interop {
+    pub(crate) fn run(self) -> Result<()> {
+        let suites = if self.suites.is_empty() { Suite::value_variants() } else { &self.suites };
+        let mut tests = build_tests()?;
+        suites.iter().try_for_each(|suite| suite.install())?;
+        say("Running the tests against real programs");
+        // One at a time, because they measure; and what they measured is shown.
+        tests.args(["--test", "interop", "--", "--test-threads=1", "--nocapture"]);
+        tests.args(suites.iter().filter_map(|suite| Some(format!("{}::", suite.to_possible_value()?.get_name()))));
+        shell::run(tests.args(self.test_args))
+    }
+}
+
+/// Builds the agent and the tests, and gives the `cargo test` that runs them as root.
+fn build_tests() -> Result<Command> {
+    let sudo = shell::sudo()?;
+    setup::probe_toolchain()?;
+    say("Building the agent and the tests");
+    // Always the whole workspace: a part of it would resolve other features, and compile dependencies again.
+    shell::run(&mut cargo(&["build", "--workspace", "--all-targets"]))?;
+    let mut tests = cargo(&["test", "--workspace", "--no-fail-fast"]);
+    if let Some(sudo) = sudo {
+        // sudo replaces PATH and HOME even when told to keep the environment.
+        let path = format!("PATH={}", env::var("PATH")?);
+        let cache = format!("{CACHE_VARIABLE}={}", cache_dir()?.display());
+        let runner = json!([sudo, "--preserve-env", "env", path, cache]);
+        tests.args(["--config", &format!("target.'cfg(unix)'.runner={runner}")]);
+    }
+    Ok(tests)
+}
