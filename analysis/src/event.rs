@@ -11,6 +11,9 @@ use strum::IntoStaticStr;
 use crate::gpu::{EnergyReading, GpuEvent};
 use crate::{Pid, RequestId, Timestamp, TraceContext};
 
+/// Every `choice` in an event is below this.
+pub const MAX_CHOICES: u32 = 1024;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
@@ -68,10 +71,15 @@ pub enum RequestEventKind {
         choice: u32,
         reason: Arc<str>,
     },
+    /// The server holds every finish event back until all choices have ended, so only the last choice's is on time.
+    FinishesHeld,
     /// The server's own counts so far, over all choices. Replaces the last.
     Usage(Usage),
     /// The server could not write, because the client is not reading.
     SocketFull,
+    /// Where the duration ends, when `Ended` does not say: at the client's disconnect, which may lie before events
+    /// already told, or at the last byte of a response that could not be read.
+    DurationEnded(Timestamp),
     Ended(Outcome),
 }
 
@@ -129,6 +137,8 @@ pub enum Content {
     Answer,
     Reasoning,
     ToolCall,
+    /// A token that gave no text, such as the first bytes of a character.
+    Textless,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

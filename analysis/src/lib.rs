@@ -18,6 +18,7 @@ mod identity;
 pub mod report;
 pub mod socket;
 mod time;
+mod tracker;
 mod wire;
 
 pub use analyzer::Analyzer;

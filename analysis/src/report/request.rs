@@ -1,4 +1,4 @@
-//! A finished request. docs/metrics.md defines each figure; what is unknown is `None`.
+//! A finished request. docs/definitions.md defines each figure; what is unknown is `None`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +33,7 @@ pub struct Request {
     pub tpot: Option<Duration>,
     pub tbt: Option<GapSummary>,
 
+    /// Those that the agent saw, which for an `incomplete` request may not be all.
     pub token_events: u64,
     pub input_tokens: Option<Count>,
     pub cached_input_tokens: Option<u64>,
@@ -50,6 +51,10 @@ impl Request {
     }
 
     pub fn total_tokens_per_second(&self) -> Option<f64> {
+        // A reply that is written whole after its client left counts tokens that were made after the duration ended.
+        if self.outcome == Outcome::Aborted && !self.streamed {
+            return None;
+        }
         rate(self.output_tokens?.tokens, self.duration?)
     }
 }

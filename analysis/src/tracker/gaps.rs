@@ -1,0 +1,64 @@
+//! The times between a request's tokens, in memory that does not grow with their number.
+
+use std::time::Duration;
+
+use crate::report::{CountSource, GapSummary};
+
+/// A bucket is named by the top bits of its values as `f32` nanoseconds: the exponent and seven bits more. So it is at
+/// most 1/128 wide, and its middle is within 0.4% of all that it holds.
+const DROPPED_BITS: u32 = 16;
+
+#[derive(Default)]
+pub(crate) struct Gaps {
+    /// The buckets in use and their counts, in order. Gaps within a factor of two of each other use 128 at most.
+    buckets: Vec<(u16, u32)>,
+    count: u64,
+    total: Duration,
+    shortest: Duration,
+    longest: Duration,
+}
+
+impl Gaps {
+    /// Shares `gap` among `tokens`, which is at least one.
+    pub(crate) fn record(&mut self, gap: Duration, tokens: u32) {
+        let each = gap / tokens;
+        self.shortest = if self.count == 0 { each } else { self.shortest.min(each) };
+        self.longest = self.longest.max(each);
+        self.count += u64::from(tokens);
+        self.total += gap;
+
+        let bucket = ((each.as_nanos() as u64 as f32).to_bits() >> DROPPED_BITS) as u16;
+        match self.buckets.binary_search_by_key(&bucket, |&(bucket, _)| bucket) {
+            Ok(found) => self.buckets[found].1 = self.buckets[found].1.saturating_add(tokens),
+            Err(place) => self.buckets.insert(place, (bucket, tokens)),
+        }
+    }
+
+    /// By nearest rank.
+    pub(crate) fn percentile(&self, percent: u64) -> Duration {
+        let rank = self.count.saturating_mul(percent).div_ceil(100);
+        let mut below = 0;
+        let found = self.buckets.iter().find(|&&(_, count)| {
+            below += u64::from(count);
+            below >= rank
+        });
+        match found {
+            Some(&(bucket, _)) if rank < self.count => {
+                let middle = f32::from_bits(u32::from(bucket) << DROPPED_BITS | 1 << (DROPPED_BITS - 1));
+                Duration::from_nanos(middle as u64).clamp(self.shortest, self.longest)
+            }
+            _ => self.longest,
+        }
+    }
+
+    pub(super) fn summary(&self, source: CountSource) -> Option<GapSummary> {
+        (self.count > 0).then(|| GapSummary {
+            source,
+            count: self.count,
+            mean: self.total.div_f64(self.count as f64).min(self.longest),
+            p50: self.percentile(50),
+            p99: self.percentile(99),
+            max: self.longest,
+        })
+    }
+}

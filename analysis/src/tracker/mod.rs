@@ -1,0 +1,178 @@
+//! Request events to figures. Every latency of a request is computed here, whatever API it used.
+
+mod decode;
+mod gaps;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::decode::Decode;
+use crate::event::{Content, Outcome, Parameters, RequestEvent, RequestEventKind, RequestHead, TokenEvent, Usage};
+use crate::report::{Count, CountSource, Request, Series};
+use crate::{Report, RequestId, Timestamp};
+
+#[derive(Default)]
+pub(crate) struct Tracker {
+    live: FxHashMap<RequestId, Box<Live>>,
+}
+
+impl Tracker {
+    pub(crate) fn handle(&mut self, event: &RequestEvent) -> Option<Report> {
+        match &event.kind {
+            RequestEventKind::Started(head) => {
+                self.live.insert(event.id, Box::new(Live::new(event.at, head)));
+                None
+            }
+            RequestEventKind::Ended(outcome) => {
+                let live = self.live.remove(&event.id)?;
+                Some(Report::Request(live.conclude(event.id, event.at, *outcome)))
+            }
+            kind => self.live.get_mut(&event.id)?.handle(event.at, kind),
+        }
+    }
+
+    /// The requests that never ended, as in a recording that was cut off.
+    pub(crate) fn finish(&mut self) -> impl IntoIterator<Item = Box<Request>> {
+        let mut unended: Vec<_> = self.live.drain().collect();
+        unended.sort_by_key(|(id, _)| *id);
+        unended.into_iter().map(|(id, live)| {
+            let start = live.start;
+            live.conclude(id, start, Outcome::Incomplete)
+        })
+    }
+}
+
+struct Live {
+    start: Timestamp,
+    head: RequestHead,
+    parameters: Parameters,
+    series: Arc<Series>,
+    response_id: Option<Arc<str>>,
+    streamed: bool,
+    http_status: Option<u16>,
+    first_token: Option<Timestamp>,
+    first_answer: Option<Timestamp>,
+    decode: Decode,
+    usage: Usage,
+    duration_end: Option<Timestamp>,
+}
+
+impl Live {
+    fn new(start: Timestamp, head: &RequestHead) -> Self {
+        Self {
+            start,
+            head: head.clone(),
+            parameters: Parameters::default(),
+            series: Arc::new(Series {
+                server_port: head.server_port,
+                operation: head.operation,
+                provider: None,
+                request_model: None,
+                response_model: None,
+            }),
+            response_id: None,
+            streamed: false,
+            http_status: None,
+            first_token: None,
+            first_answer: None,
+            decode: Decode::default(),
+            usage: Usage::default(),
+            duration_end: None,
+        }
+    }
+
+    fn handle(&mut self, at: Timestamp, kind: &RequestEventKind) -> Option<Report> {
+        match kind {
+            RequestEventKind::Token(token) => return self.token(at, token),
+            RequestEventKind::Asked(parameters) => {
+                self.parameters = Parameters::clone(parameters);
+                self.streamed = parameters.stream.unwrap_or(false);
+                self.regroup(Series { request_model: parameters.model.clone(), ..Series::clone(&self.series) });
+            }
+            RequestEventKind::Responded { status, streamed } => {
+                self.http_status = Some(*status);
+                self.streamed = *streamed;
+            }
+            RequestEventKind::Identified(responder) => {
+                let known = Series::clone(&self.series);
+                self.response_id = responder.response_id.clone().or(self.response_id.take());
+                self.regroup(Series {
+                    provider: responder.provider.clone().or(known.provider),
+                    response_model: responder.model.clone().or(known.response_model),
+                    ..known
+                });
+            }
+            RequestEventKind::Began { choice } => self.decode.began(*choice, at),
+            RequestEventKind::Finished { choice, reason } => self.decode.finished(*choice, at, reason),
+            RequestEventKind::FinishesHeld => self.decode.finishes_held = true,
+            RequestEventKind::Usage(usage) => self.usage = *usage,
+            RequestEventKind::DurationEnded(end) => self.duration_end = Some(*end),
+            RequestEventKind::Started(_) | RequestEventKind::SocketFull | RequestEventKind::Ended(_) => {}
+        }
+        None
+    }
+
+    fn regroup(&mut self, series: Series) {
+        if *self.series != series {
+            self.series = Arc::new(series);
+        }
+    }
+
+    fn token(&mut self, at: Timestamp, token: &TokenEvent) -> Option<Report> {
+        // A count that was given before this token does not cover it.
+        (self.usage.output, self.usage.reasoning) = (None, None);
+        if matches!(token.content, Content::Answer | Content::ToolCall) {
+            self.first_answer.get_or_insert(at);
+        }
+        let gap = self.decode.token(at, token);
+        if self.first_token.is_none() {
+            self.first_token = Some(at);
+            return Some(Report::FirstToken { series: self.series.clone(), ttft: at.since(self.start) });
+        }
+        gap.map(|(gap, tokens)| Report::Gap { series: self.series.clone(), gap, tokens })
+    }
+
+    fn output_tokens(&self) -> Option<Count> {
+        let events = self.decode.token_events();
+        match self.usage.output {
+            Some(tokens) if tokens > 0 || events == 0 => Some(Count { tokens, source: CountSource::Reported }),
+            _ => (events > 0).then_some(Count { tokens: events, source: CountSource::Events }),
+        }
+    }
+
+    fn conclude(self, id: RequestId, at: Timestamp, outcome: Outcome) -> Box<Request> {
+        // Of a request with a hole in it, only what was settled before the hole is known.
+        let seen_whole = outcome != Outcome::Incomplete;
+        let output_tokens = self.output_tokens().filter(|_| seen_whole);
+        let last_token = output_tokens.and_then(|count| self.decode.last_token(count));
+        let end = self.duration_end.or(seen_whole.then_some(at)).map(|end| end.max(last_token.unwrap_or(end)));
+        let since_start = |at: Option<Timestamp>| at.map(|at| at.since(self.start));
+        Box::new(Request {
+            id,
+            start: self.start,
+            streamed: self.streamed,
+            http_status: self.http_status,
+            outcome,
+            finish_reasons: self.decode.finish_reasons(),
+            socket_wait: since_start(self.head.first_read),
+            ttft: since_start(self.first_token),
+            time_to_first_answer: since_start(self.first_answer),
+            time_to_last_token: since_start(last_token),
+            duration: since_start(end),
+            tpot: output_tokens.and_then(|count| self.decode.time_per_token(count)),
+            tbt: self.decode.gaps().filter(|_| seen_whole),
+            token_events: self.decode.token_events(),
+            input_tokens: self.usage.input.map(|tokens| Count { tokens, source: CountSource::Reported }),
+            cached_input_tokens: self.usage.cached_input,
+            output_tokens,
+            reasoning_tokens: self.usage.reasoning.filter(|_| seen_whole),
+            steps: None,
+            stalls: Vec::new(),
+            head: self.head,
+            parameters: self.parameters,
+            series: self.series,
+            response_id: self.response_id,
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! An answer as it unfolds, in terms that all dialects share: which events are tokens, how many each carries, what the
+//! counts add up to, and whether it is whole.
+
+use std::sync::Arc;
+use std::vec::Drain;
+
+use super::Fault;
+use super::provider::Provider;
+use crate::event::{Content, MAX_CHOICES, Operation, Outcome, RequestEventKind, Responder, TokenEvent, Usage};
+
+/// In bytes, for a model name or a response id.
+pub(super) const MAX_NAME: usize = 256;
+/// In bytes, for a finish reason.
+pub(super) const MAX_REASON: usize = 32;
+
+/// What one event says of one choice.
+#[derive(Default)]
+pub(super) struct ChoiceEvent {
+    pub(super) index: u32,
+    pub(super) output: Output,
+    /// How many it lists.
+    pub(super) token_ids: Option<u32>,
+    pub(super) finish_reason: Option<Arc<str>>,
+    pub(super) usage: Option<Usage>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Output {
+    #[default]
+    Nothing,
+    Role,
+    EmptyText,
+    Text(Content),
+}
+
+pub(super) struct Answer {
+    operation: Operation,
+    provider: Option<Provider>,
+    knows_model: bool,
+    knows_id: bool,
+    /// In the order of their indices.
+    choices: Vec<Choice>,
+    choices_asked: usize,
+    choices_finished: usize,
+    last_finished: Option<u32>,
+    outcome: Outcome,
+    closed: bool,
+    /// What the exchange has yet to pass on.
+    news: Vec<RequestEventKind>,
+}
+
+struct Choice {
+    index: u32,
+    /// The running count at its last token event, if that gave one.
+    running: Option<u64>,
+    /// The server's counts for this choice alone.
+    output: Option<u64>,
+    reasoning: Option<u64>,
+    finished: bool,
+}
+
+impl Answer {
+    pub(super) fn new(operation: Operation) -> Self {
+        Self {
+            operation,
+            provider: None,
+            knows_model: false,
+            knows_id: false,
+            choices: Vec::new(),
+            choices_asked: 1,
+            choices_finished: 0,
+            last_finished: None,
+            outcome: Outcome::Ok,
+            closed: false,
+            news: Vec::new(),
+        }
+    }
+
+    pub(super) fn expect_choices(&mut self, choices: u32) {
+        self.choices_asked = choices.max(1) as usize;
+    }
+
+    /// Takes closures, so that what is known already is not read again from every event.
+    pub(super) fn identify(
+        &mut self,
+        provider: impl FnOnce() -> Option<Provider>,
+        model: impl FnOnce() -> Option<Arc<str>>,
+        response_id: impl FnOnce() -> Option<Arc<str>>,
+    ) {
+        let provider = self.provider.is_none().then(provider).flatten();
+        let responder = Responder {
+            provider: provider.map(|provider| <&str>::from(provider).into()),
+            model: (!self.knows_model).then(model).flatten(),
+            response_id: (!self.knows_id).then(response_id).flatten(),
+        };
+        if responder == Responder::default() {
+            return;
+        }
+        self.provider = self.provider.or(provider);
+        self.knows_model |= responder.model.is_some();
+        self.knows_id |= responder.response_id.is_some();
+        self.news.push(RequestEventKind::Identified(Box::new(responder)));
+        if provider.is_some_and(|provider| provider.holds_finishes(self.operation)) {
+            self.news.push(RequestEventKind::FinishesHeld);
+        }
+    }
+
+    pub(super) fn read_choice(&mut self, event: ChoiceEvent) -> Result<(), Fault> {
+        let place = self.place_of(event.index)?;
+        // Usage that first shows beside a finish is the whole reply's.
+        let is_running = event.finish_reason.is_none() || self.choices[place].output.is_some();
+        let own_usage = event.usage.filter(|_| is_running || self.is(Provider::counts_by_choice));
+
+        if let Some(token) = self.token(place, &event, own_usage.and_then(|usage| usage.output)) {
+            self.news.push(RequestEventKind::Token(token));
+        } else if event.output == Output::Role && self.is(Provider::opens_with_first_output) {
+            self.news.push(RequestEventKind::Began { choice: event.index });
+        }
+        if let Some(reason) = event.finish_reason {
+            self.finish(place, reason);
+        }
+        match (own_usage, event.usage) {
+            (Some(usage), _) => self.add_up(place, usage),
+            (None, Some(usage)) => self.report(usage),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    /// Usage that stands beside no one choice.
+    pub(super) fn read_usage(&mut self, usage: Usage) {
+        match self.last_finished.and_then(|index| self.find(index).ok()) {
+            Some(place) if self.is(Provider::counts_by_choice) => self.add_up(place, usage),
+            _ => self.report(usage),
+        }
+    }
+
+    /// The end marker came, or the whole of a reply that was not streamed.
+    pub(super) fn close(&mut self) {
+        self.closed = true;
+    }
+
+    /// The server said that it failed. Nothing after that is believed.
+    pub(super) fn fail(&mut self) {
+        self.outcome = Outcome::Error;
+        self.closed = true;
+    }
+
+    /// The stream ended in good order, so the choices that it held are all there are: servers may ignore `n`.
+    pub(super) fn expect_no_more_choices(&mut self) {
+        self.choices_asked = 1;
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Whether the client has all that it asked for, though counts may still follow.
+    pub(super) fn is_whole(&self) -> bool {
+        self.closed || self.choices_finished >= self.choices.len().max(self.choices_asked)
+    }
+
+    /// By the server's own word.
+    pub(super) fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    pub(super) fn take_news(&mut self) -> Drain<'_, RequestEventKind> {
+        self.news.drain(..)
+    }
+
+    pub(super) fn buffered(&self) -> usize {
+        size_of::<Choice>() * self.choices.capacity() + size_of::<RequestEventKind>() * self.news.capacity()
+    }
+
+    fn is(&self, habit: impl FnOnce(Provider) -> bool) -> bool {
+        self.provider.is_some_and(habit)
+    }
+
+    fn find(&self, index: u32) -> Result<usize, usize> {
+        self.choices.binary_search_by_key(&index, |choice| choice.index)
+    }
+
+    fn place_of(&mut self, index: u32) -> Result<usize, Fault> {
+        if index >= MAX_CHOICES {
+            return Err(Fault::LimitExceeded);
+        }
+        Ok(self.find(index).unwrap_or_else(|place| {
+            let choice = Choice { index, running: Some(0), output: None, reasoning: None, finished: false };
+            self.choices.insert(place, choice);
+            place
+        }))
+    }
+
+    fn token(&mut self, place: usize, event: &ChoiceEvent, count: Option<u64>) -> Option<TokenEvent> {
+        let count = count.filter(|count| *count > 0);
+        let before = self.choices[place].running;
+        let grown = count.zip(before).and_then(|(count, before)| count.checked_sub(before));
+        let grown = grown.filter(|grown| *grown > 0).and_then(|grown| u32::try_from(grown).ok());
+        let finishes = event.finish_reason.is_some();
+
+        let content = match event.output {
+            Output::Text(content) => content,
+            _ if event.token_ids.is_some() => Content::Textless,
+            Output::Role => return None,
+            // A first count at the finish is a total, and not a running count that grew.
+            _ if grown.is_some() && (!finishes || self.choices[place].output.is_some()) => Content::Textless,
+            Output::EmptyText if !finishes && self.is(|it| it.sends_textless_tokens(self.operation)) => {
+                Content::Textless
+            }
+            Output::EmptyText | Output::Nothing => return None,
+        };
+        self.choices[place].running = count;
+        Some(TokenEvent { choice: event.index, content, tokens: grown.or(event.token_ids) })
+    }
+
+    fn finish(&mut self, place: usize, reason: Arc<str>) {
+        let choice = &mut self.choices[place];
+        if choice.finished {
+            return;
+        }
+        choice.finished = true;
+        self.choices_finished += 1;
+        self.last_finished = Some(choice.index);
+        match &*reason {
+            "error" => self.outcome = Outcome::Error,
+            "abort" | "aborted" | "cancelled" if self.outcome == Outcome::Ok => self.outcome = Outcome::Aborted,
+            _ => {}
+        }
+        self.news.push(RequestEventKind::Finished { choice: choice.index, reason });
+    }
+
+    /// Takes one choice's counts. The total is known only when every choice has given its own.
+    fn add_up(&mut self, place: usize, usage: Usage) {
+        let choice = &mut self.choices[place];
+        (choice.output, choice.reasoning) = (usage.output, usage.reasoning);
+        let total = |count: fn(&Choice) -> Option<u64>| {
+            self.choices.iter().try_fold(0, |total: u64, choice| total.checked_add(count(choice)?))
+        };
+        self.report(Usage {
+            output: total(|choice| choice.output),
+            reasoning: total(|choice| choice.reasoning),
+            ..usage
+        });
+    }
+
+    fn report(&mut self, mut usage: Usage) {
+        if self.outcome == Outcome::Error {
+            return;
+        }
+        // Some servers give embeddings a completion count of zero.
+        if self.operation == Operation::Embeddings {
+            (usage.output, usage.reasoning) = (None, None);
+        }
+        self.news.push(RequestEventKind::Usage(usage));
+    }
+}

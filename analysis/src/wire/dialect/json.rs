@@ -1,0 +1,111 @@
+//! JSON values that borrow from the wire, so that an ordinary event is read with no allocation.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::wire::Fault;
+
+/// The error says nothing more, since `serde_json`'s own quotes the input.
+pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, Fault> {
+    let json = str::from_utf8(json.trim_ascii()).ok().filter(|json| json.starts_with('{'));
+    json.and_then(|json| serde_json::from_str(json).ok()).ok_or(Fault::InvalidJson)
+}
+
+/// A member as it was written. Servers disagree on types, so one of an unexpected type reads as absent.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Member<'a>(Option<&'a str>);
+
+impl<'de: 'a, 'a> Deserialize<'de> for Member<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&RawValue>::deserialize(deserializer).map(|raw| Self(Some(raw.get())))
+    }
+}
+
+impl<'a> Member<'a> {
+    /// Even as `null`.
+    pub(super) fn is_present(self) -> bool {
+        self.0.is_some()
+    }
+
+    pub(super) fn is_empty_string(self) -> bool {
+        self.0 == Some(r#""""#)
+    }
+
+    /// Whether it is a string, array or object with something in it.
+    pub(super) fn is_filled(self) -> bool {
+        match self.0.map(str::as_bytes) {
+            Some([b'"', text @ .., b'"']) => !text.is_empty(),
+            Some([b'[' | b'{', items @ .., _]) => !items.trim_ascii().is_empty(),
+            _ => false,
+        }
+    }
+
+    /// A number or a boolean.
+    pub(super) fn scalar<T: FromStr>(self) -> Option<T> {
+        self.0?.parse().ok()
+    }
+
+    /// A string with its escapes as they stand, to compare with words that have none.
+    pub(super) fn word(self) -> Option<&'a str> {
+        self.0?.strip_prefix('"')?.strip_suffix('"')
+    }
+
+    /// A string that is not empty, cut to at most `limit` bytes.
+    pub(super) fn name(self, limit: usize) -> Option<Arc<str>> {
+        self.word().filter(|word| !word.is_empty())?;
+        let name: String = serde_json::from_str(self.0?).ok()?;
+        Some(name[..name.floor_char_boundary(limit)].into())
+    }
+
+    /// The length of an array that is not empty.
+    pub(super) fn items(self) -> Option<u32> {
+        // A vector of a zero-sized type counts without allocating.
+        let items: Vec<IgnoredAny> = serde_json::from_str(self.0.filter(|_| self.is_filled())?).ok()?;
+        items.len().try_into().ok()
+    }
+}
+
+/// An array that nearly always has one item.
+pub(super) struct Few<T> {
+    first: Option<T>,
+    rest: Vec<T>,
+}
+
+impl<T> Few<T> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.first.iter().chain(&self.rest)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Few<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(FewVisitor(PhantomData))
+    }
+}
+
+struct FewVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for FewVisitor<T> {
+    type Value = Few<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Few<T>, A::Error> {
+        let mut few = Few { first: None, rest: Vec::new() };
+        while let Some(item) = items.next_element()? {
+            match few.first {
+                None => few.first = Some(item),
+                Some(_) => few.rest.push(item),
+            }
+        }
+        Ok(few)
+    }
+}

@@ -1,0 +1,278 @@
+//! OpenAI's chat completions, completions and embeddings, with what vLLM, SGLang, llama.cpp and Ollama add to them.
+
+use serde::Deserialize;
+
+use super::Dialect;
+use super::json::{Few, Member, parse_object};
+use crate::event::{Content, Parameters, Usage};
+use crate::wire::Fault;
+use crate::wire::answer::{Answer, ChoiceEvent, MAX_NAME, MAX_REASON, Output};
+use crate::wire::framing::Members;
+use crate::wire::provider::Provider;
+
+pub(super) struct OpenAi;
+
+/// The members of [`Reply`] and of all that it holds, but for the text, and then `$more`.
+macro_rules! reply_members {
+    ($($more:literal),*) => {
+        &[
+            "id", "model", "object", "error", "message", "system_fingerprint",
+            "choices", "index", "finish_reason", "matched_stop", "avg_decoded_tokens_per_iter",
+            "usage", "prompt_tokens", "completion_tokens", "prompt_tokens_details", "completion_tokens_details",
+            "cached_tokens", "reasoning_tokens", "timings", "cache_n", "prompt_n", "predicted_n",
+            $($more),*
+        ]
+    };
+}
+
+impl Dialect for OpenAi {
+    fn request_members(&self) -> Members {
+        &["model", "stream", "max_tokens", "max_completion_tokens", "n", "temperature", "top_p"]
+    }
+
+    fn event_members(&self) -> Members {
+        reply_members![
+            "text",
+            "token_ids",
+            "prompt_progress",
+            "delta",
+            "role",
+            "content",
+            "refusal",
+            "reasoning",
+            "reasoning_content",
+            "tool_calls",
+            "function_call",
+            "arguments"
+        ]
+    }
+
+    fn reply_members(&self) -> Members {
+        reply_members![]
+    }
+
+    fn read_request(&self, json: &[u8]) -> Result<Parameters, Fault> {
+        let request: Request = parse_object(json)?;
+        let finite = |number: &f64| number.is_finite();
+        Ok(Parameters {
+            model: request.model.name(MAX_NAME),
+            stream: request.stream.scalar(),
+            max_tokens: request.max_completion_tokens.scalar().or(request.max_tokens.scalar()),
+            choices: request.n.scalar(),
+            temperature: request.temperature.scalar().filter(finite),
+            top_p: request.top_p.scalar().filter(finite),
+        })
+    }
+
+    fn read_event(&self, data: &[u8], answer: &mut Answer) -> Result<(), Fault> {
+        if data == b"[DONE]" {
+            answer.close();
+            return Ok(());
+        }
+        let event: Reply = parse_object(data)?;
+        if !event.introduce(answer) {
+            return Ok(());
+        }
+        let usage = event.usage();
+        // Usage beside a single choice may be that choice's running count.
+        let is_single = event.choices().count() == 1;
+        for choice in event.choices() {
+            let output = if event.prompt_progress.is_present() { Output::Nothing } else { choice.output() };
+            answer.read_choice(ChoiceEvent {
+                index: choice.index.scalar().unwrap_or(0),
+                output,
+                token_ids: choice.token_ids.items(),
+                finish_reason: choice.finish_reason.name(MAX_REASON),
+                usage: usage.filter(|_| is_single),
+            })?;
+        }
+        if let Some(usage) = usage.filter(|_| !is_single) {
+            answer.read_usage(usage);
+        }
+        Ok(())
+    }
+
+    fn read_reply(&self, json: &[u8], answer: &mut Answer) -> Result<(), Fault> {
+        let reply: Reply = parse_object(json)?;
+        if !reply.introduce(answer) {
+            return Ok(());
+        }
+        for (place, choice) in (0..).zip(reply.choices()) {
+            answer.read_choice(ChoiceEvent {
+                index: choice.index.scalar().unwrap_or(place),
+                finish_reason: choice.finish_reason.name(MAX_REASON),
+                ..ChoiceEvent::default()
+            })?;
+        }
+        if let Some(usage) = reply.usage() {
+            answer.read_usage(usage);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Request<'a> {
+    model: Member<'a>,
+    stream: Member<'a>,
+    max_tokens: Member<'a>,
+    max_completion_tokens: Member<'a>,
+    n: Member<'a>,
+    temperature: Member<'a>,
+    top_p: Member<'a>,
+}
+
+/// A whole reply, or one event of a stream.
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Reply<'a> {
+    id: Member<'a>,
+    model: Member<'a>,
+    object: Member<'a>,
+    error: Member<'a>,
+    system_fingerprint: Member<'a>,
+    choices: Option<Few<Choice<'a>>>,
+    usage: Option<Counts<'a>>,
+    /// vLLM's, and `null` unless asked for.
+    prompt_token_ids: Member<'a>,
+    /// llama.cpp's, given whether or not usage was asked for.
+    timings: Option<Timings<'a>>,
+    /// llama.cpp's, on role events that are sent while it reads the prompt.
+    prompt_progress: Member<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Choice<'a> {
+    index: Member<'a>,
+    text: Member<'a>,
+    delta: Option<Delta<'a>>,
+    finish_reason: Member<'a>,
+    /// vLLM's, and `null` unless asked for.
+    token_ids: Member<'a>,
+    /// SGLang's. Its value is a stop sequence, and is never read.
+    matched_stop: Member<'a>,
+    /// TensorRT-LLM's.
+    avg_decoded_tokens_per_iter: Member<'a>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Delta<'a> {
+    role: Member<'a>,
+    content: Member<'a>,
+    refusal: Member<'a>,
+    reasoning: Member<'a>,
+    reasoning_content: Member<'a>,
+    tool_calls: Member<'a>,
+    function_call: Member<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Counts<'a> {
+    prompt_tokens: Member<'a>,
+    completion_tokens: Member<'a>,
+    prompt_tokens_details: Option<Details<'a>>,
+    completion_tokens_details: Option<Details<'a>>,
+    /// SGLang's.
+    reasoning_tokens: Member<'a>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Details<'a> {
+    cached_tokens: Member<'a>,
+    reasoning_tokens: Member<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Timings<'a> {
+    cache_n: Member<'a>,
+    /// Without the cached tokens.
+    prompt_n: Member<'a>,
+    predicted_n: Member<'a>,
+}
+
+impl<'a> Reply<'a> {
+    fn choices(&self) -> impl Iterator<Item = &Choice<'a>> {
+        self.choices.iter().flat_map(Few::iter)
+    }
+
+    /// Tells who is answering, and whether there is more to read: an error has no choices and no true counts.
+    fn introduce(&self, answer: &mut Answer) -> bool {
+        answer.identify(|| self.provider(), || self.model.name(MAX_NAME), || self.id.name(MAX_NAME));
+        let failed = self.error.is_filled() || self.object.word() == Some("error");
+        if failed {
+            answer.fail();
+        }
+        !failed
+    }
+
+    fn provider(&self) -> Option<Provider> {
+        let in_choice = |member: fn(&Choice<'a>) -> Member<'a>| self.choices().any(|it| member(it).is_present());
+        if let Some(provider) = self.system_fingerprint.word().and_then(Provider::from_fingerprint) {
+            Some(provider)
+        } else if self.timings.as_ref().is_some_and(|timings| timings.predicted_n.is_present()) {
+            Some(Provider::LlamaCpp)
+        } else if in_choice(|choice| choice.matched_stop) {
+            Some(Provider::Sglang)
+        } else if in_choice(|choice| choice.avg_decoded_tokens_per_iter) {
+            Some(Provider::TensorRtLlm)
+        } else if self.prompt_token_ids.is_present() || in_choice(|choice| choice.token_ids) {
+            Some(Provider::Vllm)
+        } else {
+            None
+        }
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        let usage = match (&self.usage, &self.timings) {
+            (Some(counts), _) => {
+                let reasoning = counts.completion_tokens_details.unwrap_or_default().reasoning_tokens;
+                Usage {
+                    input: counts.prompt_tokens.scalar(),
+                    cached_input: counts.prompt_tokens_details.unwrap_or_default().cached_tokens.scalar(),
+                    output: counts.completion_tokens.scalar(),
+                    reasoning: reasoning.scalar().or(counts.reasoning_tokens.scalar()),
+                }
+            }
+            (None, Some(timings)) => {
+                let cached = timings.cache_n.scalar::<u64>();
+                Usage {
+                    input: cached.and_then(|cached| cached.checked_add(timings.prompt_n.scalar()?)),
+                    cached_input: cached,
+                    output: timings.predicted_n.scalar(),
+                    reasoning: None,
+                }
+            }
+            (None, None) => return None,
+        };
+        // Some servers fill the object with zeros where they have nothing to say.
+        (usage.input > Some(0) || usage.output > Some(0)).then_some(usage)
+    }
+}
+
+impl Choice<'_> {
+    fn output(&self) -> Output {
+        let delta = self.delta.unwrap_or_default();
+        if self.text.is_filled() || delta.content.is_filled() || delta.refusal.is_filled() {
+            Output::Text(Content::Answer)
+        } else if delta.tool_calls.is_filled() || delta.function_call.is_filled() {
+            Output::Text(Content::ToolCall)
+        } else if delta.reasoning.is_filled() || delta.reasoning_content.is_filled() {
+            Output::Text(Content::Reasoning)
+        } else if delta.role.is_filled() {
+            Output::Role
+        } else if [self.text, delta.content, delta.reasoning, delta.reasoning_content]
+            .iter()
+            .any(|it| it.is_empty_string())
+        {
+            Output::EmptyText
+        } else {
+            Output::Nothing
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! What all connections share: the queue of outputs, the ids that requests get, and the wall clock.
+
+use std::collections::VecDeque;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::{Fault, MAX_LIVE_REQUESTS, WireOutput};
+use crate::event::{RequestEvent, RequestEventKind};
+use crate::{ConnectionId, ParentSpan, RequestId, SpanId, Timestamp, TraceContext, TraceId};
+
+pub(super) struct Outbox {
+    outputs: VecDeque<WireOutput>,
+    random: SmallRng,
+    requests: u64,
+    live_requests: usize,
+    /// The wall clock minus the monotonic one, in nanoseconds.
+    clock_offset: i128,
+}
+
+impl Outbox {
+    pub(super) fn new(seed: u64) -> Self {
+        let random = SmallRng::seed_from_u64(seed);
+        Self { outputs: VecDeque::new(), random, requests: 0, live_requests: 0, clock_offset: 0 }
+    }
+
+    pub(super) fn set_clock(&mut self, now: Timestamp, wall: SystemTime) {
+        let wall = wall.duration_since(UNIX_EPOCH).unwrap_or_default();
+        self.clock_offset = wall.as_nanos() as i128 - i128::from(now.as_nanos());
+    }
+
+    pub(super) fn unix_nanos(&self, at: Timestamp) -> u64 {
+        u64::try_from(i128::from(at.as_nanos()) + self.clock_offset).unwrap_or_default()
+    }
+
+    /// The id for one more live request, if there is room for it. Its `Ended` event gives the room back.
+    pub(super) fn admit(&mut self) -> Option<RequestId> {
+        if self.live_requests == MAX_LIVE_REQUESTS {
+            self.fault(Fault::LimitExceeded);
+            return None;
+        }
+        self.live_requests += 1;
+        self.requests += 1;
+        Some(RequestId(self.requests))
+    }
+
+    pub(super) fn new_span(&mut self, caller: Option<(TraceId, ParentSpan)>) -> TraceContext {
+        let (trace_id, parent) = caller.unzip();
+        TraceContext {
+            trace_id: trace_id.unwrap_or_else(|| TraceId(self.random.random_range(1..=u128::MAX))),
+            span_id: SpanId(self.random.random_range(1..=u64::MAX)),
+            parent,
+        }
+    }
+
+    pub(super) fn event(&mut self, id: RequestId, at: Timestamp, kind: RequestEventKind) {
+        if matches!(kind, RequestEventKind::Ended(_)) {
+            self.live_requests -= 1;
+        }
+        self.outputs.push_back(WireOutput::Request(RequestEvent { id, at, kind }));
+    }
+
+    pub(super) fn mute(&mut self, connection: ConnectionId, received: u64) {
+        self.outputs.push_back(WireOutput::Mute { connection, received });
+    }
+
+    pub(super) fn fault(&mut self, fault: Fault) {
+        self.outputs.push_back(WireOutput::Fault(fault));
+    }
+
+    pub(super) fn pop(&mut self) -> Option<WireOutput> {
+        self.outputs.pop_front()
+    }
+}
