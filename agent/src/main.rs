@@ -2,6 +2,7 @@
 
 mod command;
 mod export;
+mod gpu;
 mod losses;
 mod recording;
 

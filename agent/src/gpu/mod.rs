@@ -1,0 +1,3 @@
+//! Where GPU events come from.
+
+pub(crate) mod shim;
