@@ -1,10 +1,17 @@
 //! The `tokenprobe` command.
 
+mod capture;
 mod command;
 mod export;
 mod gpu;
+mod host;
+mod launch;
 mod losses;
+mod pipeline;
+mod probes;
 mod recording;
+mod target;
+mod uprobes;
 
 use std::process::ExitCode;
 
@@ -31,6 +38,11 @@ enum Command {
     Run(command::run::Args),
     /// Run a recording through the same analysis and outputs, without root
     Replay(command::replay::Args),
+    /// Say what works on this machine or for one process, and how to mend what does not
+    Doctor(command::doctor::Args),
+    /// The child on which the agent tries a return probe before it sets one on a server
+    #[command(hide = true)]
+    Canary,
 }
 
 fn main() -> ExitCode {
@@ -41,6 +53,8 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Run(args) => command::run::main(args),
         Command::Replay(args) => command::replay::main(args),
+        Command::Doctor(args) => command::doctor::main(&args),
+        Command::Canary => uprobes::canary::main(),
     };
     result.unwrap_or_else(|error| {
         eprintln!("tokenprobe: {error:#}");

@@ -1,4 +1,5 @@
 //! One module for each subcommand.
 
+pub(crate) mod doctor;
 pub(crate) mod replay;
 pub(crate) mod run;

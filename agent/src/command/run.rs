@@ -1,15 +1,78 @@
 //! `tokenprobe run`.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use crate::export::OutputArgs;
+use anyhow::Result;
+use tracing::info;
+
+use crate::capture::{Capture, Mutes};
+use crate::export::{OutputArgs, Outputs};
+use crate::gpu::{GpuArgs, GpuSources};
+use crate::host;
+use crate::launch::{Server, Signals};
+use crate::losses::Losses;
+use crate::pipeline::Pipeline;
+use crate::probes::{CaptureMode, Probes};
+use crate::target::{Selection, TargetArgs, TargetError};
+use crate::uprobes::{Uprobes, Wanted};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
+    /// How to see the server's socket calls
+    #[arg(long, env = "TOKENPROBE_CAPTURE", default_value = "syscalls", value_name = "MODE", ignore_case = true)]
+    capture: CaptureMode,
+
+    /// A server to start with the shim set up, and to trace; tokenprobe passes signals on and exits with its status
+    #[arg(last = true)]
+    command: Vec<OsString>,
+
+    #[command(flatten)]
+    targets: TargetArgs,
+
     #[command(flatten)]
     outputs: OutputArgs,
+
+    #[command(flatten)]
+    gpu: GpuArgs,
 }
 
-pub(crate) fn main(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no probes")
+pub(crate) fn main(args: Args) -> Result<ExitCode> {
+    if args.targets.is_empty() && args.command.is_empty() {
+        return Err(TargetError::None.into());
+    }
+    host::check()?;
+    let targets = args.targets.resolve()?;
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let losses = Losses::default();
+    let outputs = runtime.block_on(Outputs::open(&args.outputs, &losses))?;
+    let mut signals = Signals::new([libc::SIGINT, libc::SIGTERM])?;
+
+    let mut probes = Probes::attach(args.capture, args.targets.any_cgroup())?;
+    let capture = Capture::new(&mut probes, &losses, &outputs.meter())?;
+    let mutes = Mutes::new(&mut probes)?;
+    let selection = Arc::new(Selection::new(&mut probes, targets)?);
+    let wanted = Wanted { libc: args.capture == CaptureMode::Uprobes, libcuda: args.gpu.mode.uses_uprobes() };
+    let uprobes = Uprobes::attach(probes, Arc::clone(&selection), wanted, &losses)?;
+
+    let gpu = runtime.block_on(GpuSources::start(&args.gpu, &selection, &losses))?;
+    let server = match args.command.as_slice() {
+        [] => None,
+        words => Some(Server::start(words, Vec::new(), &selection)?),
+    };
+    match selection.pids().len() {
+        1 => info!("tracing 1 process by {}", args.capture),
+        count => info!("tracing {count} processes by {}", args.capture),
+    }
+    let pipeline = Pipeline::new(outputs, mutes, selection, uprobes.follow()?, &losses).start(capture, gpu)?;
+
+    let status = match server {
+        Some(server) => server.wait(&mut signals),
+        None => Ok(signals.forever().next().map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS)),
+    };
+    pipeline.stop();
+    runtime.shutdown_background();
+    status
 }

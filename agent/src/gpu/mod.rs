@@ -1,3 +1,85 @@
-//! Where GPU events come from.
+//! Where GPU events come from, besides the probes' ring.
 
 pub(crate) mod shim;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokenprobe_abi::shim::DEFAULT_SOCKET;
+use tokenprobe_analysis::Event;
+use tokenprobe_analysis::gpu::GpuEvent;
+use tokio::sync::mpsc::{self, Receiver};
+use tracing::warn;
+
+use self::shim::ShimListener;
+use crate::losses::Losses;
+use crate::target::Selection;
+
+/// Batches of events that may wait for the pipeline, which is also the most that it takes at once.
+const QUEUE: usize = 256;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "GPU")]
+pub(crate) struct GpuArgs {
+    /// Where the GPU's steps come from
+    #[arg(long = "gpu", env = "TOKENPROBE_GPU", default_value = "auto", value_name = "SOURCE", ignore_case = true)]
+    pub(crate) mode: GpuMode,
+
+    /// Where to listen for shims; a server finds it by the same variable
+    #[arg(long, env = "TOKENPROBE_SHIM_SOCKET", default_value = DEFAULT_SOCKET, value_name = "PATH")]
+    pub(crate) shim_socket: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum GpuMode {
+    /// The best source that works: the shim, else uprobes, else the wire
+    Auto,
+    /// Device times from the CUPTI shim, which the server must have been started with
+    Cupti,
+    /// Host times from uprobes on libcuda, with no restart
+    Uprobes,
+    /// No shim, no uprobes and no NVML; steps are inferred from the wire
+    Off,
+}
+
+impl GpuMode {
+    pub(crate) fn uses_shim(self) -> bool {
+        matches!(self, Self::Auto | Self::Cupti)
+    }
+
+    pub(crate) fn uses_uprobes(self) -> bool {
+        matches!(self, Self::Auto | Self::Uprobes)
+    }
+}
+
+/// The sources run until this is dropped.
+pub(crate) struct GpuSources {
+    shims: Option<ShimListener>,
+    from_shims: Receiver<Vec<GpuEvent>>,
+}
+
+impl GpuSources {
+    pub(crate) async fn start(args: &GpuArgs, selection: &Arc<Selection>, losses: &Losses) -> Result<Self> {
+        let (sender, from_shims) = mpsc::channel(QUEUE);
+        let mut shims = None;
+        if args.mode.uses_shim() {
+            let selection = Arc::clone(selection);
+            match ShimListener::bind(&args.shim_socket, move |pid| selection.contains(pid), sender, losses).await {
+                Ok(listener) => shims = Some(listener),
+                Err(error) if args.mode == GpuMode::Auto => warn!("going on without shims: {error:#}"),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Self { shims, from_shims })
+    }
+
+    pub(crate) fn listens_for_shims(&self) -> bool {
+        self.shims.is_some()
+    }
+
+    /// What has come since the last call.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Event> {
+        std::iter::from_fn(|| self.from_shims.try_recv().ok()).take(QUEUE).flatten().map(Event::Gpu)
+    }
+}

@@ -1,0 +1,198 @@
+//! What the probes keep in their maps, and what the agent sets before loading them.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Settings {
+    /// The agent is never traced, even where a target takes it in.
+    pub agent_pid: u32,
+    /// Without a `--cgroup`, the verifier removes the cgroup test.
+    pub any_cgroup: u32,
+    pub layout: KernelLayout,
+}
+
+/// Byte offsets of the kernel fields that the probes read. Rust has no CO-RE, so the agent takes them from BTF.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct KernelLayout {
+    pub task_tgid: u32,
+    pub task_signal: u32,
+    pub task_files: u32,
+    pub signal_live: u32,
+    pub files_table: u32,
+    pub table_len: u32,
+    pub table_files: u32,
+    pub file_private: u32,
+    pub socket_file: u32,
+    pub socket_sock: u32,
+    pub sock_family: u32,
+    pub sock_type: u32,
+    pub sock_protocol: u32,
+    pub sock_state: u32,
+    pub sock_ports: u32,
+    pub sock_address_v4: u32,
+    pub sock_address_v6: u32,
+    pub sock_net: u32,
+    pub sock_max_backlog: u32,
+    pub sock_error: u32,
+    pub sock_send_limit: u32,
+    pub sock_send_queued: u32,
+    pub net_inode: u32,
+    pub tcp_next_to_receive: u32,
+    pub tcp_next_to_read: u32,
+    pub tcp_next_to_write: u32,
+    pub tcp_unacknowledged: u32,
+}
+
+/// Why a process is traced: the value of the `PROCESSES` and `PORTS` maps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Choice {
+    /// The target's place among all targets. Children inherit it.
+    pub target: u16,
+    /// Only the connections on ports in `PORTS` are traced.
+    pub ports_only: u16,
+}
+
+/// A port in a network namespace: the key of the `PORTS` and `LISTENERS` maps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Endpoint {
+    /// The namespace's inode number.
+    pub namespace: u32,
+    pub port: u32,
+}
+
+/// An accepted TCP connection: the value of the `CONNECTIONS` map, whose key is the kernel's `struct sock`.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Connection {
+    /// Zero until a selected process uses it. Until then nothing of it leaves the kernel.
+    pub id: u64,
+    /// The positions of the latest read and write, by which sequence numbers are widened.
+    pub received: u64,
+    pub sent: u64,
+    /// The position of the latest read that may have begun a `POST`, or zero.
+    pub latest_post: u64,
+    /// Newest first. The older one serves when a segment comes in between a read and its probe.
+    pub arrivals: [Arrival; 2],
+    pub client_shutdown_at: u64,
+    pub pid: u32,
+    /// Both ports, which show if the `struct sock` has since become another connection.
+    pub ports: u32,
+    pub writing: u64,
+}
+
+/// When the byte with this sequence number reached an empty socket.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Arrival {
+    pub at: u64,
+    pub sequence: u64,
+}
+
+/// How a socket call takes its arguments. Also the attach cookie of its libc uprobe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Signature(pub u64);
+
+impl Signature {
+    pub const READ: Self = Self(0);
+    pub const READV: Self = Self(Self::VECTOR);
+    pub const RECVFROM: Self = Self(Self::FLAGS);
+    pub const RECVMSG: Self = Self(Self::MESSAGE);
+    pub const WRITE: Self = Self(Self::WRITES);
+    pub const WRITEV: Self = Self(Self::WRITES | Self::VECTOR);
+    pub const SENDTO: Self = Self(Self::WRITES | Self::FLAGS);
+    pub const SENDMSG: Self = Self(Self::WRITES | Self::MESSAGE);
+
+    const WRITES: u64 = 1;
+    const VECTOR: u64 = 2;
+    const MESSAGE: u64 = 4;
+    const FLAGS: u64 = 8;
+
+    #[cfg(any(target_arch = "x86_64", bpf_target_arch = "x86_64"))]
+    const NUMBERS: [i64; 8] = [0, 19, 45, 47, 1, 20, 44, 46];
+    #[cfg(any(target_arch = "aarch64", bpf_target_arch = "aarch64"))]
+    const NUMBERS: [i64; 8] = [63, 65, 207, 212, 64, 66, 206, 211];
+
+    #[inline(always)]
+    pub fn of_reading_syscall(number: i64) -> Option<Self> {
+        let [read, readv, recvfrom, recvmsg, ..] = Self::NUMBERS;
+        match number {
+            _ if number == read => Some(Self::READ),
+            _ if number == readv => Some(Self::READV),
+            _ if number == recvfrom => Some(Self::RECVFROM),
+            _ if number == recvmsg => Some(Self::RECVMSG),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn of_writing_syscall(number: i64) -> Option<Self> {
+        let [.., write, writev, sendto, sendmsg] = Self::NUMBERS;
+        match number {
+            _ if number == write => Some(Self::WRITE),
+            _ if number == writev => Some(Self::WRITEV),
+            _ if number == sendto => Some(Self::SENDTO),
+            _ if number == sendmsg => Some(Self::SENDMSG),
+            _ => None,
+        }
+    }
+
+    pub const fn writes(self) -> bool {
+        self.0 & Self::WRITES != 0
+    }
+
+    /// The second argument is an array of `iovec`, and the third its length.
+    pub const fn takes_vector(self) -> bool {
+        self.0 & Self::VECTOR != 0
+    }
+
+    /// The second argument is a `msghdr`.
+    pub const fn takes_message(self) -> bool {
+        self.0 & Self::MESSAGE != 0
+    }
+}
+
+/// A socket call, with its first four arguments.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Call {
+    pub signature: Signature,
+    pub args: [u64; 4],
+}
+
+impl Call {
+    pub const fn descriptor(&self) -> u32 {
+        self.args[0] as u32
+    }
+
+    /// The `MSG_*` flags.
+    pub const fn flags(&self) -> u64 {
+        if self.signature.takes_message() {
+            self.args[2]
+        } else if self.signature.0 & Signature::FLAGS != 0 {
+            self.args[3]
+        } else {
+            0
+        }
+    }
+}
+
+/// A call that has not returned: the value of the `CALLS` map, whose key is the thread.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct PendingCall {
+    pub call: Call,
+    /// Zero for a call that was blocked before the probes were attached, and that the agent has entered here.
+    pub entered: u64,
+    /// The rest is the connection as a write found it; it may be gone when the write returns.
+    pub sock: u64,
+    pub connection: u64,
+    pub position: u64,
+    /// How many bytes the send buffer had room for.
+    pub room: u32,
+    pub port: u32,
+}

@@ -1,0 +1,163 @@
+//! Reads the probes' ring buffer.
+
+mod endings;
+mod record;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use aya::maps::{MapData, PerCpuArray, RingBuf};
+use nix::poll::{PollFd, PollFlags, poll};
+use opentelemetry::metrics::Meter;
+pub(crate) use record::Record;
+use rustc_hash::FxHashSet;
+use tokenprobe_abi::maps::Connection;
+use tokenprobe_abi::ring::Loss;
+use tokenprobe_analysis::socket::SocketEventKind;
+use tokenprobe_analysis::{ConnectionId, Timestamp};
+
+use self::endings::Endings;
+use crate::host;
+use crate::losses::{LossCounter, Losses, Stage};
+use crate::probes::{Plain, Probes, Table};
+
+/// How long records may lie in a ring that is not filling.
+const NAP_MS: u8 = 10;
+/// A pass ends here even if the probes keep pace with it, so that deadlines pass and signals are heard.
+const RECORDS_PER_PASS: usize = 16_384;
+const LOSS_INTERVAL: Duration = Duration::from_millis(250);
+/// The kernel skips a tracepoint's program while that is already running on the CPU, and tells no ring of it.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+
+pub(crate) struct Capture {
+    ring: RingBuf<MapData>,
+    endings: Endings,
+    connections: Table<u64, Plain<Connection>>,
+    /// Open as far as the agent knows, and no longer in the kernel's map.
+    vanished: FxHashSet<ConnectionId>,
+    kernel_losses: PerCpuArray<MapData, u64>,
+    counters: [LossCounter; Loss::ALL.len()],
+    copied_bytes: Arc<AtomicU64>,
+    next_loss_count: Timestamp,
+    next_sweep: Timestamp,
+    drained_until: Timestamp,
+    behind: bool,
+}
+
+impl Capture {
+    pub(crate) fn new(probes: &mut Probes, losses: &Losses, meter: &Meter) -> Result<Self> {
+        let copied_bytes = Arc::new(AtomicU64::new(0));
+        let observed = Arc::clone(&copied_bytes);
+        meter
+            .u64_observable_counter("tokenprobe.agent.copied")
+            .with_unit("By")
+            .with_description("Bytes of the servers' traffic that the probes copied to the agent.")
+            .with_callback(move |counter| counter.observe(observed.load(Ordering::Relaxed), &[]))
+            .build();
+
+        let now = host::now();
+        Ok(Self {
+            ring: probes.take_map("RING")?,
+            endings: Endings::default(),
+            connections: probes.take_map("CONNECTIONS")?,
+            vanished: FxHashSet::default(),
+            kernel_losses: probes.take_map("LOSSES")?,
+            counters: Loss::ALL.map(|(_, name)| losses.counter(Stage::Capture, name)),
+            copied_bytes,
+            next_loss_count: now,
+            next_sweep: now,
+            drained_until: now,
+            behind: false,
+        })
+    }
+
+    /// Sleeps until the next pass is due, or the probes ask for one.
+    pub(crate) fn wait(&self) {
+        if !self.behind {
+            // An interruption only makes the nap shorter.
+            let _ = poll(&mut [PollFd::new(self.ring.as_fd(), PollFlags::POLLIN)], NAP_MS);
+        }
+    }
+
+    pub(crate) fn is_behind(&self) -> bool {
+        self.behind
+    }
+
+    /// Hands over what is in the ring, and returns the time up to which all has been handed over.
+    pub(crate) fn drain(&mut self, mut handle: impl FnMut(Record<'_>)) -> Timestamp {
+        let began = host::now();
+        if began >= self.next_loss_count {
+            self.count_losses();
+        }
+        if began >= self.next_sweep {
+            self.find_vanished(began);
+        }
+
+        self.behind = true;
+        for _ in 0..RECORDS_PER_PASS {
+            let Some(bytes) = self.ring.next() else {
+                self.behind = false;
+                self.drained_until = self.drained_until.max(began);
+                break;
+            };
+            let record = Record::decode(&bytes).expect("the probes and the agent are one build");
+            if let Record::Socket { event, writing } = &record {
+                self.drained_until = self.drained_until.max(event.at);
+                if let SocketEventKind::Received { segment, .. } | SocketEventKind::Sent(segment) = event.kind {
+                    self.copied_bytes.fetch_add(segment.bytes.len() as u64, Ordering::Relaxed);
+                }
+                if !self.endings.admit(event, *writing) {
+                    continue;
+                }
+            }
+            handle(record);
+        }
+
+        let now = self.drained_until;
+        self.endings.due(now).for_each(|event| handle(Record::Socket { event, writing: false }));
+        if !self.behind {
+            let unseen = self.vanished.drain().filter_map(|connection| self.endings.close_unseen(connection, now));
+            unseen.for_each(|event| handle(Record::Socket { event, writing: false }));
+        }
+        now
+    }
+
+    pub(crate) fn count_losses(&mut self) {
+        let now = host::now();
+        self.next_loss_count = now + LOSS_INTERVAL;
+        for ((loss, _), counter) in Loss::ALL.into_iter().zip(&self.counters) {
+            let total: u64 = self.kernel_losses.get(&(loss as u32), 0).map_or(0, |cpus| cpus.iter().sum());
+            let new = total.saturating_sub(counter.get());
+            counter.add(new);
+            if new > 0 && loss == Loss::RingFull {
+                self.next_sweep = now;
+            }
+        }
+    }
+
+    /// Before a pass, so that a closure that is still in the ring is read before its connection is given up.
+    fn find_vanished(&mut self, now: Timestamp) {
+        self.next_sweep = now + SWEEP_INTERVAL;
+        self.vanished = self.endings.open();
+        for (_, Plain(connection)) in self.connections.iter().flatten() {
+            self.vanished.remove(&ConnectionId(connection.id));
+        }
+    }
+}
+
+/// Tells the probes which connections to stop copying.
+pub(crate) struct Mutes(Table<u64, u64>);
+
+impl Mutes {
+    pub(crate) fn new(probes: &mut Probes) -> Result<Self> {
+        probes.take_map("MUTES").map(Self)
+    }
+
+    pub(crate) fn mute(&mut self, connection: ConnectionId, received: u64) {
+        // The probes count from 1, keeping 0 for "no request yet". A mute that fails costs some copying, no more.
+        let _ = self.0.insert(connection.0, received.max(1), 0);
+    }
+}

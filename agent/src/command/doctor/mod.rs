@@ -1,0 +1,64 @@
+//! `tokenprobe doctor`: tries each thing that the agent needs, and traces nobody.
+
+mod machine;
+mod process;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// Also examine this server and its descendants; repeatable
+    #[arg(long, env = "TOKENPROBE_PID", value_name = "N", value_delimiter = ',')]
+    pid: Vec<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+enum Verdict {
+    #[strum(to_string = "ok")]
+    Works,
+    /// The agent runs, with less to show.
+    #[strum(to_string = "note")]
+    Limited,
+    #[strum(to_string = "FAIL")]
+    Broken,
+}
+
+struct Finding {
+    verdict: Verdict,
+    subject: &'static str,
+    /// What was found and, unless it works, what to do.
+    detail: String,
+}
+
+impl Finding {
+    fn works(subject: &'static str, detail: impl Display) -> Self {
+        Self { verdict: Verdict::Works, subject, detail: detail.to_string() }
+    }
+
+    fn limited(subject: &'static str, detail: impl Display) -> Self {
+        Self { verdict: Verdict::Limited, subject, detail: format!("{detail:#}") }
+    }
+
+    fn broken(subject: &'static str, detail: impl Display) -> Self {
+        Self { verdict: Verdict::Broken, subject, detail: format!("{detail:#}") }
+    }
+}
+
+pub(crate) fn main(args: &Args) -> Result<ExitCode> {
+    let mut sections = vec![("This machine".to_owned(), machine::examine())];
+    sections.extend(args.pid.iter().map(|&pid| (format!("Process {pid}"), process::examine(pid))));
+
+    let mut out = std::io::stdout().lock();
+    for (title, findings) in &sections {
+        writeln!(out, "{title}")?;
+        for Finding { verdict, subject, detail } in findings {
+            writeln!(out, "  {verdict:<5} {subject:<18} {detail}")?;
+        }
+    }
+    let broken = sections.iter().flat_map(|(_, findings)| findings).any(|finding| finding.verdict == Verdict::Broken);
+    Ok(if broken { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

@@ -1,0 +1,55 @@
+//! What the agent could see of one server.
+
+use procfs::process::FDTarget;
+use tokenprobe_analysis::Pid;
+
+use super::Finding;
+use crate::target::{self, listeners, proc, with_descendants};
+use crate::uprobes::{Library, libc, libcuda};
+
+pub(super) fn examine(pid: u32) -> Vec<Finding> {
+    let family = match target::process(pid).and_then(|pid| Ok(with_descendants(&[pid])?)) {
+        Ok(family) => family,
+        Err(error) => return vec![Finding::broken("process", error)],
+    };
+    if let Err(error) = Library::mapped_by(family[0]) {
+        return vec![Finding::broken("process", format_args!("{error}: run as root, or with CAP_SYS_PTRACE"))];
+    }
+    let name = proc(family[0]).and_then(|process| process.stat()).map(|stat| stat.comm).unwrap_or_default();
+    let libraries: Vec<_> = family.iter().flat_map(|&pid| Library::mapped_by(pid).unwrap_or_default()).collect();
+    let mapped = |names| libraries.iter().find(|library| library.is_called(names));
+
+    let mut findings = vec![Finding::works("process", format_args!("{name:?}, with {} descendants", family.len() - 1))];
+    findings.push(listening(&family));
+    findings.push(match mapped(libc::NAMES) {
+        Some(libc) => Finding::works("--capture uprobes", format_args!("can probe {:?}", libc.path)),
+        None => Finding::limited("--capture uprobes", "no libc is mapped: keep the default, --capture syscalls"),
+    });
+    findings.push(match mapped(libcuda::NAMES) {
+        Some(libcuda) => Finding::works("--gpu uprobes", format_args!("can probe {:?}", libcuda.path)),
+        None => {
+            Finding::limited("--gpu uprobes", "libcuda is not loaded: until it is, steps are inferred from the wire")
+        }
+    });
+    if family.iter().any(|&pid| uses_io_uring(pid)) {
+        findings.push(Finding::limited(
+            "io_uring",
+            "in use: sockets served through it are not seen; switch it off in the server",
+        ));
+    }
+    findings
+}
+
+fn listening(family: &[Pid]) -> Finding {
+    let ports: Vec<_> = listeners::of_processes(family.iter().copied()).iter().map(|it| it.port.to_string()).collect();
+    if ports.is_empty() {
+        Finding::limited("listening", "on no TCP port: wait for the server to start, or name its parent process")
+    } else {
+        Finding::works("listening", format_args!("on TCP port {}; plain HTTP/1.1 there is traced", ports.join(", ")))
+    }
+}
+
+fn uses_io_uring(pid: Pid) -> bool {
+    let mut descriptors = proc(pid).and_then(|process| process.fd()).into_iter().flatten().flatten();
+    descriptors.any(|descriptor| matches!(descriptor.target, FDTarget::AnonInode(name) if name.contains("io_uring")))
+}

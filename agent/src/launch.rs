@@ -1,0 +1,78 @@
+//! `tokenprobe run -- COMMAND`: a server that the agent starts itself.
+
+use std::ffi::{CString, OsString};
+use std::io::ErrorKind;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitCode};
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Gid, Pid, Uid, User, getgrouplist, setgid, setgroups, setuid};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use crate::target::Selection;
+
+pub(crate) type Signals = SignalsInfo<WithRawSiginfo>;
+
+/// Besides SIGINT and SIGTERM, which the agent always listens for.
+const ALSO_PASSED_ON: [Signal; 4] = [Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2];
+
+pub(crate) struct Server(Child);
+
+impl Server {
+    pub(crate) fn start(words: &[OsString], variables: Vec<(&str, OsString)>, selection: &Selection) -> Result<Self> {
+        let (program, args) = words.split_first().context("no command")?;
+        let mut command = Command::new(program);
+        command.args(args).envs(variables);
+        run_as_invoking_user(&mut command)?;
+        let child = selection.add_spawned(|| command.spawn())?.map_err(|error| match error.kind() {
+            ErrorKind::NotFound => anyhow!(
+                "cannot start {program:?}: not found; sudo resets PATH, so give the full path \
+                 or run `sudo -E env PATH=\"$PATH\" tokenprobe run …`"
+            ),
+            _ => anyhow!("cannot start {program:?}: {error}"),
+        });
+        child.map(Self)
+    }
+
+    /// Passes signals on until the server ends, and gives its status as a shell would.
+    pub(crate) fn wait(mut self, signals: &mut Signals) -> Result<ExitCode> {
+        // Only now, so that the server has inherited any that nohup ignores.
+        for signal in ALSO_PASSED_ON.into_iter().chain([Signal::SIGCHLD]) {
+            signals.add_signal(signal as i32)?;
+        }
+        loop {
+            if let Some(status) = self.0.try_wait()? {
+                let code = status.code().or(status.signal().map(|signal| 128 + signal));
+                return Ok(code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)));
+            }
+            // The terminal sends Ctrl-C to the server as well, and many servers take a second one as "quit at once".
+            for signal in signals.wait().filter(|it| it.si_signo != libc::SIGCHLD && it.si_code != libc::SI_KERNEL) {
+                kill(Pid::from_raw(self.0.id().cast_signed()), Signal::try_from(signal.si_signo)?)?;
+            }
+        }
+    }
+}
+
+/// Under sudo only the agent needs to be root.
+fn run_as_invoking_user(command: &mut Command) -> Result<()> {
+    let id = |name| {
+        std::env::var(name).ok().map(|id| id.parse().with_context(|| format!("{name} is no number"))).transpose()
+    };
+    let (true, Some(uid), Some(gid)) = (Uid::effective().is_root(), id("SUDO_UID")?, id("SUDO_GID")?) else {
+        return Ok(());
+    };
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+
+    let mut groups = vec![gid];
+    if let Some(user) = User::from_uid(uid)? {
+        // `video` and `render` are what opens the GPU, and the model cache is under HOME.
+        groups = getgrouplist(&CString::new(user.name.as_str())?, gid)?;
+        command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
+    }
+    let become_user = move || Ok(setgroups(&groups).and_then(|()| setgid(gid)).and_then(|()| setuid(uid))?);
+    // SAFETY: three syscalls and no allocation, which is safe between fork and exec.
+    unsafe { command.pre_exec(become_user) };
+    Ok(())
+}

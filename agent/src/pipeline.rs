@@ -1,0 +1,202 @@
+//! The one thread that every event passes through: from the probes and the GPU sources to the outputs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::SyncSender;
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use strum::IntoEnumIterator;
+use tokenprobe_analysis::event::{RequestEvent, RequestEventKind};
+use tokenprobe_analysis::gpu::{GpuEvent, GpuEventKind};
+use tokenprobe_analysis::{Analyzer, Event, Fault, Pid, Timestamp, Wire, WireOutput};
+use tracing::warn;
+
+use crate::capture::{Capture, Mutes, Record};
+use crate::export::Outputs;
+use crate::gpu::GpuSources;
+use crate::host;
+use crate::losses::{LossCounter, Losses, Stage};
+use crate::target::Selection;
+use crate::uprobes::News;
+
+/// How long a stopping agent waits for what is still on its way, such as a shim's last records.
+const LINGER: Duration = Duration::from_millis(300);
+
+/// The pipeline, before its thread starts.
+pub(crate) struct Pipeline {
+    wire: Wire,
+    analyzer: Analyzer,
+    outputs: Outputs,
+    mutes: Mutes,
+    selection: Arc<Selection>,
+    uprobes: SyncSender<News>,
+    announced: FxHashSet<Pid>,
+    faults: FxHashMap<Fault, LossCounter>,
+}
+
+pub(crate) struct Running {
+    stop: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Running {
+    /// Reports what is left, and flushes the outputs.
+    pub(crate) fn stop(self) {
+        self.stop.store(true, Ordering::Relaxed);
+        self.thread.join().expect("a panic has ended the process");
+    }
+}
+
+/// An agent whose pipeline has died must not go on looking healthy.
+struct ExitOnPanic;
+
+impl Drop for ExitOnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            std::process::exit(101);
+        }
+    }
+}
+
+impl Pipeline {
+    pub(crate) fn new(
+        outputs: Outputs,
+        mutes: Mutes,
+        selection: Arc<Selection>,
+        uprobes: SyncSender<News>,
+        losses: &Losses,
+    ) -> Self {
+        Self {
+            wire: Wire::new(rand::random()),
+            analyzer: Analyzer::default(),
+            outputs,
+            mutes,
+            selection,
+            uprobes,
+            announced: FxHashSet::default(),
+            faults: Fault::iter().map(|fault| (fault, losses.counter(Stage::Wire, fault.into()))).collect(),
+        }
+    }
+
+    pub(crate) fn start(self, capture: Capture, gpu: GpuSources) -> std::io::Result<Running> {
+        let stop = Arc::new(AtomicBool::new(false));
+        let stopping = Arc::clone(&stop);
+        let thread =
+            std::thread::Builder::new().name("pipeline".into()).spawn(move || self.run(capture, gpu, &stopping))?;
+        Ok(Running { stop, thread })
+    }
+
+    fn run(mut self, mut capture: Capture, mut gpu: GpuSources, stop: &AtomicBool) {
+        let _exit = ExitOnPanic;
+        self.wire.handle_tick(host::now(), SystemTime::now());
+        self.outputs.set_ready();
+        while !stop.load(Ordering::Relaxed) {
+            self.pass(&mut capture, &mut gpu);
+        }
+        let deadline = host::now() + LINGER;
+        self.pass(&mut capture, &mut gpu);
+        while (capture.is_behind() || !self.analyzer.is_idle()) && host::now() < deadline {
+            self.pass(&mut capture, &mut gpu);
+        }
+
+        capture.count_losses();
+        self.wire.finish();
+        self.poll_wire();
+        self.analyzer.finish();
+        self.poll_analyzer();
+        self.outputs.close();
+    }
+
+    fn pass(&mut self, capture: &mut Capture, gpu: &mut GpuSources) {
+        capture.wait();
+        let drained_until = capture.drain(|record| self.handle_record(record));
+        gpu.drain().for_each(|event| self.handle_event(event));
+        self.tick(drained_until);
+    }
+
+    fn tick(&mut self, at: Timestamp) {
+        self.wire.handle_tick(at, SystemTime::now() - host::now().since(at));
+        self.poll_wire();
+        if !self.analyzer.is_idle() {
+            self.analyze(&Event::Tick(at));
+        }
+    }
+
+    fn handle_record(&mut self, record: Record<'_>) {
+        match record {
+            Record::Socket { event, .. } => {
+                self.wire.handle_socket(event);
+                self.poll_wire();
+            }
+            Record::Gpu(event) => self.handle_event(Event::Gpu(event)),
+            Record::ProcessChanged(pid) => self.tell_uprobes(News::Changed(pid)),
+            Record::ProcessListening(pid) => {
+                if let Err(error) = self.selection.add_descendants(pid) {
+                    warn!("cannot select the children of process {pid}: {error:#}");
+                }
+                self.tell_uprobes(News::Changed(pid));
+            }
+            Record::ProcessEnded(pid) => {
+                if self.announced.remove(&pid) {
+                    self.analyze(&Event::ProcessEnded(pid));
+                }
+                self.tell_uprobes(News::Ended(pid));
+            }
+        }
+    }
+
+    fn poll_wire(&mut self) {
+        while let Some(output) = self.wire.poll_output() {
+            match output {
+                WireOutput::Request(event) => self.handle_event(Event::Request(event)),
+                WireOutput::Mute { connection, received } => self.mutes.mute(connection, received),
+                WireOutput::Fault(fault) => self.faults[&fault].add(1),
+            }
+        }
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        match &event {
+            Event::Request(RequestEvent { kind: RequestEventKind::Started(head), .. }) => self.announce(head.pid),
+            &Event::Gpu(GpuEvent { pid, ref kind }) => {
+                // A shim's last records can come after its process has ended, and must not bring that back.
+                if !self.announced.contains(&pid) && !self.selection.contains(pid) {
+                    return;
+                }
+                self.announce(pid);
+                match kind {
+                    GpuEventKind::ShimConnected { .. } => self.tell_uprobes(News::Shim { pid, tracing: true }),
+                    GpuEventKind::ShimLost => self.tell_uprobes(News::Shim { pid, tracing: false }),
+                    _ => {}
+                }
+            }
+            _ => {}
+        }
+        self.analyze(&event);
+    }
+
+    fn announce(&mut self, pid: Pid) {
+        if self.announced.insert(pid) {
+            self.analyze(&Event::Process(self.selection.describe(pid)));
+        }
+    }
+
+    fn analyze(&mut self, event: &Event) {
+        self.outputs.record(event);
+        self.analyzer.handle_event(event);
+        self.poll_analyzer();
+    }
+
+    fn poll_analyzer(&mut self) {
+        while let Some(report) = self.analyzer.poll_report() {
+            self.outputs.export(&report);
+        }
+    }
+
+    fn tell_uprobes(&self, news: News) {
+        // That thread looks at every process a few times a second anyway.
+        let _ = self.uprobes.try_send(news);
+    }
+}

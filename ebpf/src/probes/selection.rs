@@ -1,0 +1,136 @@
+//! Which processes are traced. Every probe asks here before it touches a socket.
+//!
+//! Hooks: the scheduler's fork, exec and exit tracepoints. A child is selected before it first runs, which no
+//! watcher in user space could do.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::generated::bpf_get_current_ancestor_cgroup_id;
+use aya_ebpf::macros::{btf_tracepoint, map};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::BtfTracePointContext;
+use tokenprobe_abi::maps::{Choice, Endpoint};
+use tokenprobe_abi::ring::{Loss, ProcessRecord, RecordKind};
+
+use super::kernel::{Task, current_pid, current_thread, setting};
+use super::{cuda, ring, transfer};
+
+const MAX_CGROUP_DEPTH: i32 = 16;
+
+#[map]
+static PROCESSES: HashMap<u32, Choice> = HashMap::with_max_entries(16_384, 0);
+
+#[map]
+static PORTS: HashMap<Endpoint, Choice> = HashMap::with_max_entries(256, 0);
+
+#[map]
+static CGROUPS: HashMap<u64, u8> = HashMap::with_max_entries(256, 0);
+
+/// Which of a selected process's accepted connections are traced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    All,
+    ChosenPorts,
+}
+
+impl Scope {
+    #[inline(always)]
+    pub fn of_current() -> Option<Self> {
+        let pid = current_pid();
+        let choice = choice_of(pid);
+        let scope = match choice {
+            Some(Choice { ports_only: 0, .. }) => Self::All,
+            _ if in_chosen_cgroup() => Self::All,
+            Some(_) => Self::ChosenPorts,
+            None => return None,
+        };
+        (pid != setting!(agent_pid)).then_some(scope)
+    }
+
+    #[inline(always)]
+    pub fn covers(self, endpoint: Endpoint) -> bool {
+        self == Self::All || PORTS.get_ptr(endpoint).is_some()
+    }
+}
+
+/// Selects the current process if the port that it begins to listen on was chosen: the server has restarted.
+#[inline(always)]
+pub(super) fn select_if_chosen(endpoint: Endpoint) {
+    // SAFETY: copied at once.
+    if let Some(choice) = unsafe { PORTS.get(endpoint) }.copied()
+        && PROCESSES.insert(current_pid(), choice, BPF_NOEXIST.into()).is_ok()
+    {
+        tell(RecordKind::ProcessListening, current_pid());
+    }
+}
+
+#[inline(always)]
+fn choice_of(pid: u32) -> Option<Choice> {
+    // SAFETY: copied at once.
+    unsafe { PROCESSES.get(pid) }.copied()
+}
+
+#[inline(always)]
+fn in_chosen_cgroup() -> bool {
+    setting!(any_cgroup) != 0 && has_chosen_ancestor() != 0
+}
+
+/// As a global function it is verified once, and its loop does not multiply its callers' paths.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn has_chosen_ancestor() -> i32 {
+    for level in 0..MAX_CGROUP_DEPTH {
+        // SAFETY: takes an integer, and gives zero below the task's own cgroup.
+        match unsafe { bpf_get_current_ancestor_cgroup_id(level) } {
+            0 => break,
+            id if CGROUPS.get_ptr(id).is_some() => return 1,
+            _ => {}
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn tell(kind: RecordKind, pid: u32) {
+    ring::send_and_wake(&ProcessRecord { kind: kind as u8, padding: [0; 3], pid });
+}
+
+#[btf_tracepoint(function = "sched_process_fork")]
+fn sched_process_fork(context: BtfTracePointContext) -> u32 {
+    let child = Task(context.arg(1)).pid();
+    if child == current_pid() {
+        return 0;
+    }
+    match choice_of(current_pid()) {
+        Some(choice) if PROCESSES.insert(child, choice, 0).is_err() => ring::count(Loss::TooManyProcesses),
+        Some(_) => tell(RecordKind::ProcessChanged, child),
+        None => {
+            // A stranger must not inherit the selection of a dead process that had its PID.
+            let _ = PROCESSES.remove(child);
+            if in_chosen_cgroup() {
+                tell(RecordKind::ProcessChanged, child);
+            }
+        }
+    }
+    0
+}
+
+#[btf_tracepoint(function = "sched_process_exec")]
+fn sched_process_exec(_: BtfTracePointContext) -> u32 {
+    if Scope::of_current().is_some() {
+        tell(RecordKind::ProcessChanged, current_pid());
+    }
+    0
+}
+
+#[btf_tracepoint(function = "sched_process_exit")]
+fn sched_process_exit(_: BtfTracePointContext) -> u32 {
+    if Scope::of_current().is_some() {
+        transfer::forget(current_thread());
+        cuda::forget(current_thread());
+        if Task::current().live_threads() == 0 {
+            let _ = PROCESSES.remove(current_pid());
+            tell(RecordKind::ProcessEnded, current_pid());
+        }
+    }
+    0
+}
