@@ -2,6 +2,7 @@
 
 mod agent;
 pub mod client;
+pub mod cuda;
 pub mod http;
 pub mod install;
 pub mod player;
