@@ -8,6 +8,7 @@ pub mod install;
 pub mod player;
 mod process;
 pub mod programs;
+pub mod puppet;
 
 pub use agent::{Agent, Stopped, agent_path};
 pub use process::{Process, eventually, free_port};
