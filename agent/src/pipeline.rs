@@ -11,7 +11,7 @@ use strum::IntoEnumIterator;
 use tokenprobe_analysis::event::{RequestEvent, RequestEventKind};
 use tokenprobe_analysis::gpu::{GpuEvent, GpuEventKind};
 use tokenprobe_analysis::{Analyzer, Event, Fault, Pid, Timestamp, Wire, WireOutput};
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::capture::{Capture, Mutes, Record};
 use crate::export::Outputs;
@@ -143,6 +143,9 @@ impl Pipeline {
                     self.analyze(&Event::ProcessEnded(pid));
                 }
                 self.tell_uprobes(News::Ended(pid));
+                if self.selection.is_empty() {
+                    info!("process {pid} has ended, and no selected process is left");
+                }
             }
         }
     }

@@ -92,6 +92,11 @@ impl Selection {
         pids
     }
 
+    /// A cgroup is never counted as empty: it is there to outlast its members.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.cgroups.is_empty() && self.processes().keys().next().is_none()
+    }
+
     pub(crate) fn contains(&self, pid: Pid) -> bool {
         self.target_of(pid).is_some()
     }
