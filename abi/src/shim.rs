@@ -74,7 +74,7 @@ pub enum Passive {
     Held,
     /// A call returned this `CUptiResult`.
     CuptiFailed(u32),
-    /// CUPTI shut itself down.
+    /// CUPTI has shut down.
     CuptiFatal,
     /// Another profiler replaced the shim's buffer callbacks.
     TakenOver,

@@ -1,6 +1,7 @@
 //! Builds what the agent embeds. Each part is another target or profile, which only a second cargo can give.
 
 mod probes;
+mod shim;
 
 use std::env;
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::process::Command;
 
 fn main() {
     probes::build();
+    shim::build();
 }
 
 fn out_dir() -> PathBuf {

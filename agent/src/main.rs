@@ -40,6 +40,8 @@ enum Command {
     Replay(command::replay::Args),
     /// Say what works on this machine or for one process, and how to mend what does not
     Doctor(command::doctor::Args),
+    /// Write the embedded CUPTI shim where servers can load it
+    InstallShim(command::install_shim::Args),
     /// The child on which the agent tries a return probe before it sets one on a server
     #[command(hide = true)]
     Canary,
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         Command::Run(args) => command::run::main(args),
         Command::Replay(args) => command::replay::main(args),
         Command::Doctor(args) => command::doctor::main(&args),
+        Command::InstallShim(args) => command::install_shim::main(&args),
         Command::Canary => uprobes::canary::main(),
     };
     result.unwrap_or_else(|error| {

@@ -83,6 +83,7 @@ impl Reporter {
             self.agent = Link::connect(&self.socket).ok().map(|link| Agent { link, told: Told::Hello, devices: 0 });
         }
         let Some(Err(error)) = self.agent.as_mut().map(|agent| agent.talk(deadline)) else { return };
+        self.retry_at = Instant::now() + RETRY_PERIOD;
         if self.agent.take().is_some_and(|agent| agent.told != Told::Hello) {
             host::debug(format_args!("the agent has gone: {error}"));
         }

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `load PATH` | Loads a library: libcuda if its name says so, else one that `cupti` can call |
 //! | `init`, `call NAME NUMBER…`, `cupti NAME` | The function's result |
-//! | `stream`, `event`, `capture STREAM KERNELS` | A handle |
+//! | `stream`, `event`, `capture STREAM KERNELS`, `end-capture STREAM` | A handle |
 //! | `graph GRAPH STREAM DURATION`, `kernels COUNT STREAM DURATION`, `copy BYTES STREAM DURATION`, `last` | The last work |
 //! | `thread COMMAND…` | The command's, from a new thread |
 //! | `fork` | The child's PID. The child takes the commands up to its `exit`, to which the parent answers its status |
@@ -60,6 +60,7 @@ fn run(line: &str) -> Vec<u64> {
         ("stream", []) => vec![cuda().stream()],
         ("event", []) => vec![cuda().event()],
         ("capture", &[stream, kernels]) => vec![cuda().capture_graph(stream, kernels)],
+        ("end-capture", &[stream]) => vec![cuda().end_capture(stream)],
         ("graph", &[graph, stream, takes]) => truth(cuda().launch_graph(graph, stream, micros(takes))),
         ("kernels", &[count, stream, takes]) => {
             truth((0..count).map(|_| cuda().launch_kernel(stream, micros(takes))).reduce(|_, last| last).unwrap())

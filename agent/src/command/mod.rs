@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
 pub(crate) mod doctor;
+pub(crate) mod install_shim;
 pub(crate) mod replay;
 pub(crate) mod run;

@@ -64,6 +64,10 @@ impl Cuda {
         for _ in 0..kernels {
             self.launch_kernel(stream, Duration::ZERO);
         }
+        self.end_capture(stream)
+    }
+
+    pub fn end_capture(&self, stream: Handle) -> Handle {
         let graph = written(|graph| self.run("cuStreamEndCapture", &[stream, graph]));
         written(|executable| self.run("cuGraphInstantiateWithFlags", &[executable, graph]))
     }

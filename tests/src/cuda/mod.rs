@@ -5,6 +5,7 @@
 
 mod driver;
 mod host;
+mod socket;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -13,6 +14,7 @@ use std::process::Command;
 
 pub use driver::{Cuda, DEVICE_ADDRESS, Handle, Ran};
 pub use host::Host;
+pub use socket::{ShimPeer, ShimSocket};
 use tempfile::TempDir;
 
 use crate::agent_path;

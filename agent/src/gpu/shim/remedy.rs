@@ -21,7 +21,9 @@ pub(super) fn remedy(reason: Passive) -> String {
         Passive::CuptiFailed(result) => {
             format!("CUPTI returned error {result}; check that the server has a GPU, and a driver as new as its CUPTI")
         }
-        Passive::CuptiFatal => "CUPTI shut itself down after a fatal error; restart the server to trace again".into(),
+        Passive::CuptiFatal => {
+            "CUPTI has shut down, after a fatal error or at a profiler's wish; restart the server to trace again".into()
+        }
         Passive::TakenOver => {
             "a profiler such as torch.profiler took CUPTI's records; restart the server to trace again".into()
         }

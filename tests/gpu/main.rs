@@ -1,0 +1,3 @@
+//! The GPU sources, against doubles of NVIDIA's libraries. Every device time here is simulated.
+
+mod shim;
