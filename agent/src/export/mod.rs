@@ -8,6 +8,7 @@ mod page;
 mod queue;
 mod recorder;
 mod spans;
+mod steps;
 mod terminal;
 
 use std::path::{Path, PathBuf};
@@ -28,6 +29,7 @@ use self::page::{ListenAddress, Page};
 use self::queue::{Queues, WhenFull};
 use self::recorder::Recorder;
 use self::spans::Spans;
+use self::steps::StepLines;
 use self::terminal::Terminal;
 use crate::losses::{Losses, Stage};
 
@@ -45,6 +47,10 @@ pub(crate) struct OutputArgs {
     /// Append one JSON line for each finished request to FILE; `-` is standard output
     #[arg(long, env = "TOKENPROBE_JSON", value_name = "FILE")]
     json: Option<PathBuf>,
+
+    /// Append one JSON line for each engine step, naming the tokens that it made, to FILE; `-` is standard output
+    #[arg(long, env = "TOKENPROBE_STEPS", value_name = "FILE")]
+    steps: Option<PathBuf>,
 
     /// Keep timing events, with no user text, for `tokenprobe replay`; an earlier FILE becomes FILE.old
     #[arg(long, env = "TOKENPROBE_RECORD", value_name = "FILE")]
@@ -66,7 +72,7 @@ impl OutputArgs {
 
     pub(crate) fn writes_to(&self, file: &Path) -> bool {
         let same = |path: &PathBuf| path.canonicalize().is_ok_and(|path| file.canonicalize().ok() == Some(path));
-        self.json.iter().chain(&self.record).any(same)
+        self.json.iter().chain(&self.steps).chain(&self.record).any(same)
     }
 }
 
@@ -74,6 +80,7 @@ impl OutputArgs {
 pub(crate) struct Outputs {
     terminal: Option<Terminal>,
     json: Option<JsonLines>,
+    steps: Option<StepLines>,
     recorder: Option<Recorder>,
     spans: Option<Spans>,
     metrics: Option<Metrics>,
@@ -98,10 +105,14 @@ impl Outputs {
             args.json.is_none() || args.json != args.record,
             "--json and --record name one file: give each its own"
         );
+        ensure!(
+            args.steps.is_none() || ![&args.json, &args.record].contains(&&args.steps),
+            "--steps names the file of --json or --record: give each its own"
+        );
         let otlp = Otlp::from_environment(args.otlp_endpoint.as_deref())?;
         let exports_metrics = args.serves_metrics() || otlp.metrics.is_some();
-        let records_to_stdout = args.record.as_deref().is_some_and(line_file::is_standard_output);
-        let prints = !(args.json.is_some() || exports_metrics || otlp.spans.is_some() || records_to_stdout);
+        let stdout_is_taken = args.record.iter().chain(&args.steps).any(|path| line_file::is_standard_output(path));
+        let prints = !(args.json.is_some() || exports_metrics || otlp.spans.is_some() || stdout_is_taken);
 
         let mut provider = SdkMeterProvider::builder().with_resource(otlp::resource());
         let mut page = None;
@@ -123,6 +134,7 @@ impl Outputs {
             terminal: prints.then(|| Terminal::open(&queues)).transpose()?,
             spans: otlp.spans.map(|collector| Spans::open(collector, &queues)).transpose()?,
             json: args.json.as_deref().map(|path| JsonLines::open(path, &queues)).transpose()?,
+            steps: args.steps.as_deref().map(|path| StepLines::open(path, &queues)).transpose()?,
             recorder: args.record.as_deref().map(|path| Recorder::open(path, &queues)).transpose()?,
             metrics: exports_metrics.then(|| Metrics::new(&meter, losses)),
             page,
@@ -157,6 +169,9 @@ impl Outputs {
         if let Some(terminal) = &mut self.terminal {
             terminal.export(report);
         }
+        if let (Report::Step(step), Some(steps)) = (report, &self.steps) {
+            steps.export(step);
+        }
         if let Report::Request(request) = report {
             if let Some(json) = &self.json {
                 json.export(request);
@@ -172,8 +187,12 @@ impl Outputs {
         let Queues { when_full, losses, .. } = self.queues;
         let deadline = |patience| (when_full == WhenFull::Drop).then(|| Instant::now() + patience);
 
-        let draining =
-            [self.json.map(JsonLines::close), self.recorder.map(Recorder::close), self.spans.map(Spans::close)];
+        let draining = [
+            self.json.map(JsonLines::close),
+            self.steps.map(StepLines::close),
+            self.recorder.map(Recorder::close),
+            self.spans.map(Spans::close),
+        ];
         let queues_deadline = deadline(QUEUES_PATIENCE);
         for queue in draining.into_iter().flatten() {
             queue.wait(queues_deadline);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use request::{Count, CountSource, GapSummary, Request};
-pub use steps::{GapParts, Stall, StallCause, Step, StepKind, StepSource, Steps};
+pub use steps::{GapParts, Stall, StallCause, Step, StepKind, StepSource, StepToken, Steps};
 
 use crate::event::Operation;
 

@@ -30,6 +30,7 @@ pub struct Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepToken {
     pub request: RequestId,
+    pub trace: TraceContext,
     /// Counts the request's token events from 0.
     pub index: u64,
     /// Whether no other step fits.
