@@ -25,7 +25,8 @@ pub enum SocketEventKind<'a> {
         /// When the segment's first byte reached the socket, where the kernel saw that.
         arrived: Option<Timestamp>,
     },
-    /// The server wrote.
+    /// The server wrote. A segment of no length says only where the stream stands. Ahead of a request's first read
+    /// and of a shutdown, it reveals lost writes that no later write would.
     Sent(Segment<'a>),
     /// The server had something to write and the socket had no room for it.
     Full,

@@ -16,6 +16,7 @@ pub(super) struct Decode {
     token_events: u64,
     /// The tokens that the events are known to carry: one each, unless they say more.
     carried: u64,
+    carried_estimated: bool,
     called_tool: bool,
     gaps: Gaps,
     gaps_estimated: bool,
@@ -55,6 +56,7 @@ impl Decode {
         let carried = token.tokens.unwrap_or(1).max(1);
         self.token_events += 1;
         self.carried = self.carried.saturating_add(carried.into());
+        self.carried_estimated |= token.tokens.is_none();
         self.called_tool |= token.content == Content::ToolCall;
 
         let choice = self.choices.entry(token.choice).or_default();
@@ -75,6 +77,15 @@ impl Decode {
 
     pub(super) fn token_events(&self) -> u64 {
         self.token_events
+    }
+
+    /// The output tokens by the token events alone, which is exact if each said how many it carries.
+    pub(super) fn count(&self) -> Option<Count> {
+        match (self.token_events, self.carried_estimated) {
+            (0, _) => None,
+            (events, true) => Some(Count { tokens: events, source: CountSource::Events }),
+            (_, false) => Some(Count { tokens: self.carried, source: CountSource::Reported }),
+        }
     }
 
     pub(super) fn finish_reasons(&self) -> Vec<Arc<str>> {

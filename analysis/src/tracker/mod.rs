@@ -134,11 +134,9 @@ impl Live {
     }
 
     fn output_tokens(&self) -> Option<Count> {
-        let events = self.decode.token_events();
-        match self.usage.output {
-            Some(tokens) if tokens > 0 || events == 0 => Some(Count { tokens, source: CountSource::Reported }),
-            _ => (events > 0).then_some(Count { tokens: events, source: CountSource::Events }),
-        }
+        // Zero beside token events is a blank that the server left, and no count.
+        let reported = self.usage.output.filter(|tokens| *tokens > 0 || self.first_token.is_none());
+        reported.map(|tokens| Count { tokens, source: CountSource::Reported }).or(self.decode.count())
     }
 
     fn conclude(self, id: RequestId, at: Timestamp, outcome: Outcome) -> Box<Request> {

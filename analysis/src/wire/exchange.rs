@@ -207,7 +207,7 @@ impl Exchange {
 
     /// Whether a body that has no stated length stops in mid-document here.
     pub(super) fn is_in_mid_document(&self) -> bool {
-        matches!(&self.body, Body::Document(document) if document.is_open())
+        matches!(&self.body, Body::Document(document) if document.is_unfinished())
     }
 
     /// Whether the server has said its last word, so that whatever follows can change no figure.

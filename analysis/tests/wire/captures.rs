@@ -114,10 +114,10 @@ fn every_capture_gives_its_expected_figures_and_no_fault() {
 #[test]
 fn every_reply_that_holds_output_names_its_provider_model_and_id() {
     for name in names() {
-        let server =
-            name.split(['/', '-']).next().unwrap().replace("llama", "llama.cpp").replace("ollama.cpp", "ollama");
+        let server = name.split(['/', '-']).next().unwrap();
+        let server = if server == "llama" { "llama.cpp" } else { server };
         for request in play(&name).requests.iter().filter(|request| request.output_tokens.is_some()) {
-            assert_eq!(request.series.provider.as_deref(), Some(&*server), "{name}");
+            assert_eq!(request.series.provider.as_deref(), Some(server), "{name}");
             assert!(request.series.response_model.is_some() && request.response_id.is_some(), "{name}");
         }
     }

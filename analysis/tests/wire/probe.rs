@@ -15,7 +15,7 @@ pub(crate) const WALL_AT_ZERO: Duration = Duration::from_secs(1_800_000_000);
 /// Times are in milliseconds.
 pub(crate) struct Probe {
     wire: Wire,
-    analyzer: Analyzer,
+    analyzer: Option<Analyzer>,
     now: Timestamp,
     latest: HashMap<RequestId, Timestamp>,
     pub(crate) connection: ConnectionId,
@@ -33,7 +33,7 @@ impl Probe {
     pub(crate) fn new() -> Self {
         let mut probe = Self {
             wire: Wire::new(7),
-            analyzer: Analyzer::default(),
+            analyzer: Some(Analyzer::default()),
             now: Timestamp::default(),
             latest: HashMap::new(),
             connection: ConnectionId(0),
@@ -48,6 +48,10 @@ impl Probe {
         };
         probe.tick().open();
         probe
+    }
+
+    pub(crate) fn without_analyzer() -> Self {
+        Self { analyzer: None, ..Self::new() }
     }
 
     /// Goes on with a new connection.
@@ -126,6 +130,11 @@ impl Probe {
         self.collect()
     }
 
+    /// Whether every request that started has ended.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.latest.is_empty()
+    }
+
     /// The one request that has ended.
     #[track_caller]
     pub(crate) fn request(&self) -> &Request {
@@ -141,7 +150,7 @@ impl Probe {
                 WireOutput::Fault(fault) => self.faults.push(fault),
             }
         }
-        while let Some(report) = self.analyzer.poll_report() {
+        while let Some(report) = self.analyzer.as_mut().and_then(Analyzer::poll_report) {
             match report {
                 Report::FirstToken { ttft, .. } => self.ttfts.push(ttft),
                 Report::Gap { gap, tokens, .. } => self.gaps.push((gap, tokens)),
@@ -157,12 +166,14 @@ impl Probe {
         let before = self.latest.insert(event.id, event.at);
         assert_eq!(before.is_none(), matches!(event.kind, RequestEventKind::Started(_)), "{event:?}");
         assert!(before <= Some(event.at), "{event:?} lies before {before:?}");
-        self.analyzer.handle_event(&Event::Request(event.clone()));
         if matches!(event.kind, RequestEventKind::Ended(_)) {
             self.latest.remove(&event.id);
+        }
+        if let Some(analyzer) = &mut self.analyzer {
+            analyzer.handle_event(&Event::Request(event.clone()));
             // A finished request may wait for its steps, of which these tests say nothing.
             if self.latest.is_empty() {
-                self.analyzer.finish();
+                analyzer.finish();
             }
         }
         self.events.push(event);

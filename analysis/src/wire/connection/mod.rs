@@ -48,6 +48,8 @@ enum Footing {
     Doubtful(u64),
     /// The place was lost, and no head has been read since.
     Lost,
+    /// The client pipelined past the limit, so no later request can be matched with its response.
+    Overrun,
     Firm,
 }
 
@@ -209,7 +211,13 @@ impl Connection {
     fn lose_both_directions(&mut self, outbox: &mut Outbox) {
         self.end_all(Ending::Missed, outbox);
         (self.requests, self.responses) = (None, None);
-        self.footing = Footing::Lost;
+        self.lose_footing();
+    }
+
+    fn lose_footing(&mut self) {
+        if matches!(self.footing, Footing::New | Footing::Firm) {
+            self.footing = Footing::Lost;
+        }
         self.wants_mute = true;
     }
 
@@ -219,4 +227,9 @@ impl Connection {
             exchange.end(ending, outbox);
         }
     }
+}
+
+/// Whether these cannot be a piece of a head, of JSON or of an event stream.
+fn is_binary(bytes: &[u8]) -> bool {
+    bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace())
 }

@@ -1,6 +1,6 @@
 //! What the server reads.
 
-use super::{Connection, Footing, Pending};
+use super::{Connection, Footing, Pending, is_binary};
 use crate::Timestamp;
 use crate::socket::Segment;
 use crate::wire::Fault;
@@ -25,7 +25,11 @@ impl Connection {
         // What began in an earlier read may fail in this one, which then gets a chance of its own.
         let began_here = self.requests.as_ref().is_some_and(Reader::is_between_messages);
         self.read_requests(segment.bytes, origin, outbox);
-        if self.requests.is_none() && !began_here && Side::resumes_requests(segment.bytes) {
+        if self.requests.is_none()
+            && self.footing != Footing::Overrun
+            && !began_here
+            && Side::resumes_requests(segment.bytes)
+        {
             self.requests = Some(Reader::new(Side::Requests));
             self.read_requests(segment.bytes, origin, outbox);
         }
@@ -36,8 +40,7 @@ impl Connection {
         }
         if let Footing::Doubtful(length) = &mut self.footing {
             *length = length.saturating_add(segment.len);
-            let is_binary = segment.bytes.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace());
-            if is_binary || *length > MAX_DOUBTFUL {
+            if is_binary(segment.bytes) || *length > MAX_DOUBTFUL {
                 self.settle_doubt(Fault::NotHttp, outbox);
             }
         }
@@ -87,6 +90,7 @@ impl Connection {
             self.may_jump = true;
         }
         if self.pending.len() == MAX_PIPELINED {
+            self.footing = Footing::Overrun;
             return Err(Fault::LimitExceeded);
         }
         self.footing = Footing::Firm;
@@ -132,9 +136,6 @@ impl Connection {
         if self.pending.is_empty() {
             self.responses = None;
         }
-        if !self.is_doubtful() {
-            self.footing = Footing::Lost;
-        }
-        self.wants_mute = true;
+        self.lose_footing();
     }
 }

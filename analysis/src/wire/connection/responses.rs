@@ -1,6 +1,6 @@
 //! What the server writes.
 
-use super::Connection;
+use super::{Connection, Footing, is_binary};
 use crate::Timestamp;
 use crate::socket::Segment;
 use crate::wire::Fault;
@@ -31,6 +31,9 @@ impl Connection {
 
         match self.read_responses(at, segment, outbox) {
             Err(Fault::RequestUnseen) if self.may_jump => self.lose_both_directions(outbox),
+            Err(Fault::RequestUnseen) if self.footing == Footing::New && is_binary(segment.bytes) => {
+                self.abandon(Fault::NotHttp, outbox);
+            }
             Err(Fault::RequestUnseen) => self.abandon(Fault::RequestUnseen, outbox),
             Err(_) if !is_contiguous => self.miss_responses(Fault::BytesLost, outbox),
             Err(Fault::NotHttp) => self.miss_responses(Fault::InvalidHttp, outbox),

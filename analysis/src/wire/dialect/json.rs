@@ -9,6 +9,7 @@ use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use crate::event::MAX_CHOICES;
 use crate::wire::Fault;
 
 /// The error says nothing more, since `serde_json`'s own quotes the input.
@@ -31,6 +32,10 @@ impl<'a> Member<'a> {
     /// Even as `null`.
     pub(super) fn is_present(self) -> bool {
         self.0.is_some()
+    }
+
+    pub(super) fn is_object(self) -> bool {
+        self.0.is_some_and(|json| json.starts_with('{'))
     }
 
     pub(super) fn is_empty_string(self) -> bool {
@@ -71,7 +76,7 @@ impl<'a> Member<'a> {
     }
 }
 
-/// An array that nearly always has one item.
+/// An array of choices, which nearly always has one item. Past the limit, one more is kept, to be refused.
 pub(super) struct Few<T> {
     first: Option<T>,
     rest: Vec<T>,
@@ -103,7 +108,8 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for FewVisitor<T> {
         while let Some(item) = items.next_element()? {
             match few.first {
                 None => few.first = Some(item),
-                Some(_) => few.rest.push(item),
+                Some(_) if few.rest.len() < MAX_CHOICES as usize => few.rest.push(item),
+                Some(_) => {}
             }
         }
         Ok(few)

@@ -16,7 +16,7 @@ pub(super) struct OpenAi;
 macro_rules! reply_members {
     ($($more:literal),*) => {
         &[
-            "id", "model", "object", "error", "message", "system_fingerprint",
+            "id", "model", "object", "error", "system_fingerprint", "kv_transfer_params",
             "choices", "index", "finish_reason", "matched_stop", "avg_decoded_tokens_per_iter",
             "usage", "prompt_tokens", "completion_tokens", "prompt_tokens_details", "completion_tokens_details",
             "cached_tokens", "reasoning_tokens", "timings", "cache_n", "prompt_n", "predicted_n",
@@ -134,8 +134,9 @@ struct Reply<'a> {
     system_fingerprint: Member<'a>,
     choices: Option<Few<Choice<'a>>>,
     usage: Option<Counts<'a>>,
-    /// vLLM's, and `null` unless asked for.
+    /// vLLM's, and `null` unless asked for: one on a stream's first event, the other on a whole reply.
     prompt_token_ids: Member<'a>,
+    kv_transfer_params: Member<'a>,
     /// llama.cpp's, given whether or not usage was asked for.
     timings: Option<Timings<'a>>,
     /// llama.cpp's, on role events that are sent while it reads the prompt.
@@ -204,7 +205,7 @@ impl<'a> Reply<'a> {
     /// Tells who is answering, and whether there is more to read: an error has no choices and no true counts.
     fn introduce(&self, answer: &mut Answer) -> bool {
         answer.identify(|| self.provider(), || self.model.name(MAX_NAME), || self.id.name(MAX_NAME));
-        let failed = self.error.is_filled() || self.object.word() == Some("error");
+        let failed = self.error.is_object() || self.error.is_filled() || self.object.word() == Some("error");
         if failed {
             answer.fail();
         }
@@ -221,7 +222,10 @@ impl<'a> Reply<'a> {
             Some(Provider::Sglang)
         } else if in_choice(|choice| choice.avg_decoded_tokens_per_iter) {
             Some(Provider::TensorRtLlm)
-        } else if self.prompt_token_ids.is_present() || in_choice(|choice| choice.token_ids) {
+        } else if self.prompt_token_ids.is_present()
+            || self.kv_transfer_params.is_present()
+            || in_choice(|choice| choice.token_ids)
+        {
             Some(Provider::Vllm)
         } else {
             None

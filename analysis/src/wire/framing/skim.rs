@@ -54,9 +54,9 @@ impl Skim {
         }
     }
 
-    /// Whether the document has begun, and its last bracket has not come.
-    pub(in crate::wire) fn is_open(&self) -> bool {
-        self.depth > 0
+    /// Whether the document's last bracket has not come.
+    pub(in crate::wire) fn is_unfinished(&self) -> bool {
+        self.depth > 0 || self.kept.is_empty()
     }
 
     pub(in crate::wire) fn buffered(&self) -> usize {

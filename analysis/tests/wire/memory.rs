@@ -1,0 +1,154 @@
+//! Memory stays bounded whatever the lengths, as an allocator that keeps count shows.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use tokenprobe_analysis::Fault;
+use tokenprobe_analysis::event::Outcome;
+
+use crate::captures::calls;
+use crate::probe::Probe;
+use crate::traffic::*;
+
+#[derive(Clone, Copy, Default)]
+struct Heap {
+    allocations: usize,
+    bytes: isize,
+    peak: isize,
+}
+
+thread_local! {
+    static HEAP: Cell<Heap> = const { Cell::new(Heap { allocations: 0, bytes: 0, peak: 0 }) };
+}
+
+struct Counting;
+
+// SAFETY: Every call is passed on to the system's allocator, and the counting allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP.with(|heap| {
+            let Heap { allocations, bytes, peak } = heap.get();
+            let bytes = bytes + layout.size() as isize;
+            heap.set(Heap { allocations: allocations + 1, bytes, peak: peak.max(bytes) });
+        });
+        // SAFETY: The caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP.with(|heap| heap.update(|heap| Heap { bytes: heap.bytes - layout.size() as isize, ..heap }));
+        // SAFETY: The caller keeps the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// What `work` does to this thread's heap.
+fn measure(work: impl FnOnce()) -> Heap {
+    HEAP.set(Heap::default());
+    work();
+    HEAP.get()
+}
+
+const SMALL: isize = 64 << 10;
+const PIECE: usize = 64 << 10;
+
+#[test]
+fn model_is_found_after_a_gibibyte_of_messages() {
+    let (opening, piece, closing) = (r#"{"messages":[{"content":""#, vec![b'a'; PIECE], r#""}],"model":"m"}"#);
+    let mut probe = Probe::new();
+    let heap = measure(|| {
+        probe.read(post_head(CHAT, "", opening.len() + (1 << 30) + closing.len())).read(opening);
+        (0..(1 << 30) / PIECE).for_each(|_| _ = probe.read(&piece));
+        probe.read(closing).write(response(200, REPLY));
+    });
+    assert_eq!(probe.request().series.model(), Some("m"));
+    assert!(heap.peak < SMALL, "{}", heap.peak);
+}
+
+#[test]
+fn usage_is_found_after_megabytes_of_embeddings() {
+    let vector = format!(r#"{{"index":0,"embedding":[{}0]}},"#, "-0.0123456,".repeat(4096));
+    let (opening, closing) = (r#"{"data":["#, r#"{}],"usage":{"prompt_tokens":77,"completion_tokens":0}}"#);
+    let mut probe = Probe::new();
+    let heap = measure(|| {
+        probe.read(post("/v1/embeddings", "{}"));
+        probe.write(response_head(200, opening.len() + 100 * vector.len() + closing.len())).write(opening);
+        (0..100).for_each(|_| _ = probe.write(&vector));
+        probe.write(closing);
+    });
+    assert_eq!((probe.request().input_tokens, probe.request().output_tokens), (reported(77), None));
+    assert!(heap.peak < SMALL, "{}", heap.peak);
+}
+
+#[test]
+fn endless_headers_and_lines_are_let_pass() {
+    let (piece, headers) = (vec![b'a'; PIECE], "X-Padding: a\r\n".repeat(1000));
+    let chunked_piece = chunk(&piece);
+    let mut probe = Probe::new();
+    let heap = measure(|| {
+        probe.read(format!("POST {CHAT} HTTP/1.1\r\nCookie: "));
+        (0..100).for_each(|_| _ = probe.read(&piece));
+        probe.read("\r\n");
+        (0..20).for_each(|_| _ = probe.read(&headers));
+        probe.read("\r\n").write(STREAM_HEAD);
+        for (opening, closing) in [(": ", "\n\n"), (r#"data: {"choices":[{"text":""#, "\"}]}\n\n")] {
+            probe.write(chunk(opening));
+            (0..100).for_each(|_| _ = probe.write(&chunked_piece));
+            probe.write(chunk(closing));
+        }
+        probe.done();
+    });
+    assert_eq!((probe.request().outcome, probe.request().token_events), (Outcome::Ok, 1));
+    assert!(heap.peak < SMALL, "{}", heap.peak);
+}
+
+#[test]
+fn idle_connection_holds_little_and_a_closed_one_nothing() {
+    let (mut probe, page) = (Probe::new(), response(200, ""));
+    probe.mutes.reserve(100_000);
+    let idle = measure(|| (0..50_000).for_each(|_| _ = probe.open().read(HEALTH).write(&page)));
+    assert!(idle.bytes / 50_000 < 512, "{}", idle.bytes / 50_000);
+    let closed = measure(|| (0..1000).for_each(|_| _ = probe.open().read(HEALTH).write(&page).close()));
+    assert_eq!(closed.bytes, 0);
+}
+
+#[test]
+fn unfinished_lines_of_all_connections_share_one_budget() {
+    let (mut probe, line) = (Probe::new(), format!("POST / HTTP/1.1\r\nCookie: {}", "a".repeat(16_000)));
+    let heap = measure(|| (0..10_000).for_each(|_| _ = probe.open().read(&line)));
+    assert!(heap.peak < 40 << 20, "{}", heap.peak);
+    assert!(probe.faults.len() > 7000 && probe.faults.iter().all(|fault| *fault == Fault::LimitExceeded));
+    probe.open().assert_next_request_is_right();
+}
+
+#[test]
+fn ordinary_token_events_of_real_servers_allocate_nothing() {
+    for name in
+        ["llama-server/chat_stream", "ollama/chat_stream", "sglang/chat_stream", "vllm/chat_stream_continuous_usage"]
+    {
+        let (calls, mut probe) = (calls(name), Probe::without_analyzer());
+        probe.events.reserve(100);
+        let (opening, tokens) = calls[..12].split_at(6);
+        opening.iter().for_each(|call| call.play(&mut probe, call.data.as_bytes()));
+        let told = probe.events.len();
+        let heap = measure(|| tokens.iter().for_each(|call| call.play(&mut probe, call.data.as_bytes())));
+        assert_eq!((heap.allocations, probe.events.len() - told >= 6), (0, true), "{name}");
+    }
+}
+
+#[test]
+fn hour_long_stream_holds_little() {
+    let (mut probe, token) = (Probe::streaming(), event(TOKEN));
+    let heap = measure(|| {
+        for count in 0..72_000 {
+            probe.at(50.0 * f64::from(count) + f64::from(count * 37 % 400) / 10.0).write(&token);
+            probe.events.clear();
+            probe.gaps.clear();
+        }
+    });
+    assert_eq!(probe.done().request().tbt.unwrap().count, 71_999);
+    assert!(heap.peak < SMALL, "{}", heap.peak);
+}
