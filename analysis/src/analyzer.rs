@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::correlate::Correlator;
 use crate::tracker::Tracker;
 use crate::{Event, Report};
 
@@ -9,24 +10,32 @@ use crate::{Event, Report};
 #[derive(Default)]
 pub struct Analyzer {
     tracker: Tracker,
+    correlator: Correlator,
     reports: VecDeque<Report>,
 }
 
 impl Analyzer {
     pub fn handle_event(&mut self, event: &Event) {
+        self.correlator.handle(event, &mut self.reports);
         if let Event::Request(event) = event {
-            self.reports.extend(self.tracker.handle(event));
+            match self.tracker.handle(event) {
+                Some(Report::Request(request)) => self.correlator.conclude(request, &mut self.reports),
+                report => self.reports.extend(report),
+            }
         }
     }
 
     /// Whether nothing waits for a deadline, so that a tick would change nothing.
     pub fn is_idle(&self) -> bool {
-        true
+        self.correlator.is_idle()
     }
 
     /// Reports all that still waits: no more events will come.
     pub fn finish(&mut self) {
-        self.reports.extend(self.tracker.finish().into_iter().map(Report::Request));
+        for request in self.tracker.finish() {
+            self.correlator.conclude(request, &mut self.reports);
+        }
+        self.correlator.finish(&mut self.reports);
     }
 
     pub fn poll_report(&mut self) -> Option<Report> {

@@ -1,6 +1,7 @@
 //! What the CUPTI shim, the libcuda uprobes and NVML saw of a server's GPU work.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +65,21 @@ pub enum Work {
 pub struct Interval {
     pub start: Timestamp,
     pub end: Timestamp,
+}
+
+impl Interval {
+    pub fn length(self) -> Duration {
+        self.end.since(self.start)
+    }
+
+    /// The shortest interval that holds both.
+    pub(crate) fn joined(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.max(other.end) }
+    }
+
+    pub(crate) fn instant(at: Timestamp) -> Self {
+        Self { start: at, end: at }
+    }
 }
 
 /// A call into libcuda. Streams, graphs and events are the process's own handles.

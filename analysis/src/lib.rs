@@ -12,11 +12,13 @@
 #![forbid(unsafe_code)]
 
 mod analyzer;
+mod correlate;
 pub mod event;
 pub mod gpu;
 mod identity;
 pub mod report;
 pub mod socket;
+mod steps;
 mod time;
 mod tracker;
 mod wire;

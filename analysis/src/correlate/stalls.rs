@@ -1,0 +1,143 @@
+//! Keeps a request's longest gaps with their causes, and at its end says which of them were stalls.
+
+use std::time::Duration;
+
+use super::gaps::{Part, Tally};
+use super::matching::Token;
+use super::timeline::{Prompt, StepNumber, Timeline};
+use crate::gpu::Interval;
+use crate::report::{Stall, StallCause, StepSource};
+use crate::{RequestId, TraceContext};
+
+const KEPT: usize = 16;
+const LEAST_EXCESS: Duration = Duration::from_millis(50);
+/// How many of a gap's steps are searched for the prompt to blame.
+const SEARCHED: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Stalls {
+    worst: Vec<Suspect>,
+    /// Steps have made several tokens, so the median time between tokens is less than a step.
+    several_a_step: bool,
+}
+
+struct Suspect {
+    stall: Stall,
+    /// The gap without the ordinary steps that gave no text.
+    unexplained: Duration,
+    pace: Duration,
+}
+
+/// The wait between two token events of one choice.
+pub(super) struct Gap {
+    pub(super) request: RequestId,
+    pub(super) span: Interval,
+    pub(super) token: Token,
+    pub(super) step: Option<StepNumber>,
+    pub(super) previous_step: Option<StepNumber>,
+    pub(super) tally: Tally,
+    /// The stream still had steps to come.
+    pub(super) goes_on: bool,
+}
+
+impl Stalls {
+    pub(super) fn consider(&mut self, gap: &Gap, timeline: &Timeline) {
+        self.several_a_step |= gap.token.carries > 1 || (gap.step.is_some() && gap.step == gap.previous_step);
+        let length = gap.span.length();
+        if length < LEAST_EXCESS {
+            return;
+        }
+        let step = gap.step.and_then(|number| timeline.get(number));
+        let source = step.map_or(StepSource::Wire, |step| step.pass.source);
+        let pace = step.and_then(|step| step.seal.as_ref()?.pace).unwrap_or_default();
+        let mut silent = gap.tally[Part::Ordinary].saturating_sub(gap.tally[Part::Unanswered]);
+        if gap.token.socket_was_full || gap.step == gap.previous_step.map(|previous| previous + 1) {
+            silent = Duration::ZERO;
+        }
+        if source == StepSource::Wire && !gap.token.socket_was_full {
+            // With no other stream beside it, only the count shows that there were several steps.
+            silent = silent.max(pace.saturating_mul(gap.token.carries.saturating_sub(1)));
+        }
+        let unexplained = length.saturating_sub(silent);
+        if !silent.is_zero() && !is_stall(unexplained, pace) {
+            return;
+        }
+        if self.worst.len() == KEPT {
+            let least = (0..KEPT).min_by_key(|&place| self.worst[place].unexplained).unwrap_or(0);
+            if self.worst[least].unexplained >= unexplained {
+                return;
+            }
+            self.worst.swap_remove(least);
+        }
+        let cause = cause(gap, silent, timeline);
+        let stall = Stall {
+            token_index: gap.token.index,
+            start: gap.span.start,
+            gap: length,
+            cause,
+            parts: gap.tally.parts(source),
+            blamed: if cause == StallCause::Prefill { culprit(gap, timeline) } else { None },
+        };
+        self.worst.push(Suspect { stall, unexplained, pace });
+    }
+
+    /// `median` is that of the request's times between tokens.
+    pub(super) fn conclude(self, median: Duration) -> Vec<Stall> {
+        let usual = |suspect: &Suspect| if self.several_a_step { median.max(suspect.pace) } else { median };
+        let suspects = self.worst.into_iter().filter(|suspect| is_stall(suspect.stall.gap, usual(suspect)));
+        let mut stalls: Vec<_> = suspects.map(|suspect| suspect.stall).collect();
+        stalls.sort_by_key(|stall| stall.token_index);
+        stalls
+    }
+}
+
+fn is_stall(gap: Duration, usual: Duration) -> bool {
+    gap >= usual.saturating_mul(3) && gap >= usual.saturating_add(LEAST_EXCESS)
+}
+
+/// The largest part. A stall is at least three usual gaps long, so no usual part can be that.
+fn cause(gap: &Gap, silent: Duration, timeline: &Timeline) -> StallCause {
+    if gap.token.socket_was_full {
+        return StallCause::Client;
+    }
+    let tally = &gap.tally;
+    // Steps that ran as usual while the server wrote to nobody: their tokens were there, and merged into this event.
+    let held = tally[Part::Unanswered];
+    let stopped = engine_stopped(gap, timeline).unwrap_or_default().min(tally[Part::Delivery]);
+    let causes = [
+        (tally[Part::Prefill] + tally[Part::UnseenPrefill], StallCause::Prefill),
+        (tally[Part::Decode].saturating_sub(silent + held), StallCause::Gpu),
+        (tally[Part::Idle] + tally[Part::UnseenHost] + stopped, StallCause::Host),
+        (tally[Part::Delivery] - stopped + tally[Part::UnseenDelivery] + held, StallCause::Delivery),
+        (tally[Part::Unseen].saturating_sub(silent + held), StallCause::Unknown),
+    ];
+    causes.into_iter().max_by_key(|&(time, _)| time).map_or(StallCause::Unknown, |(_, cause)| cause)
+}
+
+/// For how much of a token's delivery the engine had work and ran none.
+///
+/// With two steps in flight, an engine that pauses does so with a result still to hand over. The front end is blameless.
+fn engine_stopped(gap: &Gap, timeline: &Timeline) -> Option<Duration> {
+    let (number, written) = (gap.step?, gap.span.end);
+    let resumed = timeline.after(written);
+    (gap.goes_on || timeline.get(resumed)?.continued > 0).then_some(())?;
+    let steps = (number + 1..=resumed).take(SEARCHED).filter_map(|number| timeline.get(number));
+    let running: Duration = steps.map(|step| step.pass.ready.min(written).since(step.began())).sum();
+    let stopped = written.since(timeline.get(number)?.pass.ready).saturating_sub(running);
+    (resumed - number <= SEARCHED as StepNumber).then_some(stopped)
+}
+
+/// The other request whose prompt took most of the gap.
+fn culprit(gap: &Gap, timeline: &Timeline) -> Option<TraceContext> {
+    let mut prompts: Vec<(Prompt, Duration)> = Vec::new();
+    let steps = (timeline.after(gap.span.start)..=gap.step?).rev().take(SEARCHED);
+    for step in steps.filter_map(|number| timeline.get(number)) {
+        let Some(prompt) = step.seal.as_ref()?.prompt.filter(|prompt| prompt.id != gap.request) else { continue };
+        let time = step.pass.ready.since(step.from.max(gap.span.start));
+        match prompts.last_mut() {
+            Some((same, total)) if same.id == prompt.id => *total += time,
+            _ => prompts.push((prompt, time)),
+        }
+    }
+    prompts.into_iter().max_by_key(|&(_, time)| time).map(|(prompt, _)| prompt.trace)
+}

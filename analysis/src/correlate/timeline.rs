@@ -1,0 +1,188 @@
+//! A server's latest steps, numbered in the order in which they were ready.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::gaps::Tally;
+use crate::gpu::Interval;
+use crate::report::{StepKind, StepToken};
+use crate::steps::{Pass, Recent, Rest};
+use crate::{Pid, RequestId, Timestamp, TraceContext};
+
+/// Steps that are kept after they were reported. The part of a gap that lies before them is unattributed.
+const HISTORY: i64 = 2048;
+
+/// Signed, because the search for a token's step counts backwards past the first.
+pub(super) type StepNumber = i64;
+
+pub(super) struct Step {
+    /// That of the rank that was ready first.
+    pub(super) pass: Pass,
+    /// When the step before it was ready. All time from then until this one is ready is this step's.
+    pub(super) from: Timestamp,
+    pub(super) ranks: Vec<Pid>,
+    /// Its server has several engines, each with a batch of its own.
+    pub(super) independent: bool,
+    pub(super) busy: Vec<(Arc<str>, Duration)>,
+    /// Over all ranks, where every kernel was timed.
+    pub(super) gpu_time: Option<Duration>,
+
+    /// Gone once the step has been reported.
+    pub(super) tokens: Option<Vec<StepToken>>,
+    pub(super) batch_size: u32,
+    /// The streams in `batch_size` that had output before.
+    pub(super) continued: u32,
+    /// The requests that got their first output from it.
+    pub(super) firsts: Vec<Prompt>,
+    /// When the outputs that are surely its own were written.
+    pub(super) written: Option<Interval>,
+
+    pub(super) seal: Option<Seal>,
+}
+
+/// A request whose prompt the engine has to read.
+#[derive(Clone, Copy)]
+pub(super) struct Prompt {
+    pub(super) id: RequestId,
+    pub(super) trace: TraceContext,
+    pub(super) read: Timestamp,
+}
+
+/// What is known of a step once its tokens are in.
+pub(super) struct Seal {
+    pub(super) kind: StepKind,
+    /// The oldest request whose prompt it read.
+    pub(super) prompt: Option<Prompt>,
+    pub(super) duration: Option<Duration>,
+    /// The time from one decode step to the next around then.
+    pub(super) pace: Option<Duration>,
+    /// Several requests were running, and none got anything from it.
+    pub(super) unanswered: bool,
+    /// The sum over all steps before it.
+    pub(super) before: Tally,
+}
+
+impl Step {
+    pub(super) fn new(pass: Pass, independent: bool, engines: &[&mut Engine]) -> Self {
+        let mut step = Self {
+            from: pass.began.unwrap_or(pass.ready).min(pass.ready),
+            ranks: vec![pass.pid],
+            independent,
+            busy: Vec::new(),
+            gpu_time: None,
+            tokens: Some(Vec::new()),
+            batch_size: 0,
+            continued: 0,
+            firsts: Vec::new(),
+            written: None,
+            seal: None,
+            pass,
+        };
+        if let Some(engine) = timed_by(&step.pass, engines) {
+            step.add_rank_busy(engine, step.pass.busy.total());
+        }
+        step
+    }
+
+    pub(super) fn add_busy(&mut self, twin: &Pass, engines: &[&mut Engine]) {
+        if let Some(engine) = timed_by(twin, engines) {
+            self.add_rank_busy(engine, twin.busy.total());
+        }
+    }
+
+    pub(super) fn add_rank_busy(&mut self, engine: &Engine, busy: Duration) {
+        self.gpu_time = Some(self.gpu_time.unwrap_or_default().saturating_add(busy));
+        // Records do not say which of a process's GPUs they are from.
+        if let [device] = engine.devices.as_slice()
+            && !busy.is_zero()
+        {
+            self.busy.push((device.clone(), busy));
+        }
+    }
+
+    pub(super) fn span(&self) -> Interval {
+        Interval { start: self.from, end: self.pass.ready }
+    }
+
+    /// When its work began, or as near as the source can say.
+    pub(super) fn began(&self) -> Timestamp {
+        self.pass.began.unwrap_or(self.from).clamp(self.from, self.pass.ready)
+    }
+
+    /// Its length, without the time in which the host is known to have kept the GPU waiting.
+    pub(super) fn work(&self) -> Duration {
+        match self.pass.rest {
+            Rest::Idle | Rest::HostLate => self.pass.busy.total(),
+            Rest::Unseen => self.pass.ready.since(self.began()),
+        }
+    }
+}
+
+fn timed_by<'a>(pass: &Pass, engines: &'a [&mut Engine]) -> Option<&'a Engine> {
+    engines.iter().map(|engine| &**engine).find(|engine| engine.pid == pass.pid && engine.times(pass))
+}
+
+#[derive(Default)]
+pub(super) struct Timeline {
+    steps: VecDeque<Step>,
+    first: StepNumber,
+    paces: Recent,
+    pace: Option<Duration>,
+}
+
+impl Timeline {
+    pub(super) fn push(&mut self, mut step: Step) {
+        if let Some(last) = self.steps.back() {
+            step.from = last.pass.ready;
+            self.paces.add(step.span().length());
+            self.pace = self.paces.median();
+        }
+        self.steps.push_back(step);
+    }
+
+    /// Forgets what lies far enough before `reported`.
+    pub(super) fn trim(&mut self, reported: StepNumber) {
+        while self.first + HISTORY < reported {
+            self.steps.pop_front();
+            self.first += 1;
+        }
+    }
+
+    /// The usual time from one of the latest steps to the next.
+    pub(super) fn pace(&self) -> Option<Duration> {
+        self.pace
+    }
+
+    pub(super) fn first(&self) -> StepNumber {
+        self.first
+    }
+
+    /// The number that the next step will get.
+    pub(super) fn end(&self) -> StepNumber {
+        self.first + self.steps.len() as StepNumber
+    }
+
+    pub(super) fn last(&self) -> Option<&Step> {
+        self.steps.back()
+    }
+
+    pub(super) fn get(&self, number: StepNumber) -> Option<&Step> {
+        self.steps.get(usize::try_from(number - self.first).ok()?)
+    }
+
+    pub(super) fn get_mut(&mut self, number: StepNumber) -> Option<&mut Step> {
+        self.steps.get_mut(usize::try_from(number - self.first).ok()?)
+    }
+
+    /// The first step of which `is_before` is false.
+    pub(super) fn first_not(&self, is_before: impl FnMut(&Step) -> bool) -> StepNumber {
+        self.first + self.steps.partition_point(is_before) as StepNumber
+    }
+
+    /// The first step that was not yet ready at `at`.
+    pub(super) fn after(&self, at: Timestamp) -> StepNumber {
+        self.first_not(|step| step.pass.ready <= at)
+    }
+}
