@@ -192,7 +192,12 @@ impl Account {
                     step.written = Some(step.written.map_or(at, |written| written.joined(at)));
                 }
                 if let (Some(token), Some(tokens)) = (found.output.token, &mut step.tokens) {
-                    tokens.push(StepToken { request: self.prompt.id, index: token.index, confident: found.confident });
+                    tokens.push(StepToken {
+                        request: self.prompt.id,
+                        trace: self.prompt.trace,
+                        index: token.index,
+                        confident: found.confident,
+                    });
                 }
             }
         }
