@@ -110,6 +110,8 @@ pub struct Parameters {
     pub choices: Option<u32>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
+    /// The output is held to JSON, a schema, a grammar or a pattern.
+    pub structured_output: bool,
 }
 
 /// Who answered. A field that is absent keeps its last value.
@@ -150,6 +152,25 @@ pub struct Usage {
     /// Reasoning included.
     pub output: Option<u64>,
     pub reasoning: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<Speculation>,
+}
+
+/// What speculative decoding gained, by the server's own counts. Those of several requests add up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Speculation {
+    /// Decode steps. Each gives one token of its own, and the draft tokens that it accepted.
+    pub steps: u64,
+    pub accepted: u64,
+    /// The draft tokens that were proposed, where the server says.
+    pub drafted: Option<u64>,
+}
+
+impl Speculation {
+    /// Tokens for each step, so at least 1.
+    pub fn accept_length(self) -> Option<f64> {
+        (self.steps > 0).then(|| 1.0 + self.accepted as f64 / self.steps as f64)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]

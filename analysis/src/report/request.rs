@@ -6,7 +6,7 @@ use std::time::Duration;
 use strum::IntoStaticStr;
 
 use super::{Series, Stall, Steps};
-use crate::event::{Outcome, Parameters, RequestHead};
+use crate::event::{Outcome, Parameters, RequestHead, Speculation};
 use crate::{RequestId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +39,7 @@ pub struct Request {
     pub cached_input_tokens: Option<u64>,
     pub output_tokens: Option<Count>,
     pub reasoning_tokens: Option<u64>,
+    pub speculation: Option<Speculation>,
 
     pub steps: Option<Steps>,
     /// The worst, in the order of their tokens.

@@ -165,6 +165,7 @@ impl Live {
             cached_input_tokens: self.usage.cached_input,
             output_tokens,
             reasoning_tokens: self.usage.reasoning.filter(|_| seen_whole),
+            speculation: self.usage.speculation.filter(|_| seen_whole),
             steps: None,
             stalls: Vec::new(),
             head: self.head,

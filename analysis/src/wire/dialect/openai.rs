@@ -61,6 +61,7 @@ impl Dialect for OpenAi {
             choices: request.n.scalar(),
             temperature: request.temperature.scalar().filter(finite),
             top_p: request.top_p.scalar().filter(finite),
+            structured_output: false,
         })
     }
 
@@ -241,6 +242,7 @@ impl<'a> Reply<'a> {
                     cached_input: counts.prompt_tokens_details.unwrap_or_default().cached_tokens.scalar(),
                     output: counts.completion_tokens.scalar(),
                     reasoning: reasoning.scalar().or(counts.reasoning_tokens.scalar()),
+                    speculation: None,
                 }
             }
             (None, Some(timings)) => {
@@ -250,6 +252,7 @@ impl<'a> Reply<'a> {
                     cached_input: cached,
                     output: timings.predicted_n.scalar(),
                     reasoning: None,
+                    speculation: None,
                 }
             }
             (None, None) => return None,
