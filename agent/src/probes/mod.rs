@@ -60,7 +60,14 @@ pub(crate) struct Probes(Ebpf);
 impl Probes {
     /// Attaches the tracepoints. They select nothing until the maps name a target.
     pub(crate) fn attach(mode: CaptureMode, any_cgroup: bool) -> Result<Self> {
-        Self::try_attach(mode, any_cgroup).map_err(|error| {
+        let attached = Self::try_attach(mode, any_cgroup);
+        // Parsing the kernel's BTF took some 60 MB in small pieces, which glibc would keep for good.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it releases only memory that is free.
+        unsafe {
+            libc::malloc_trim(0);
+        }
+        attached.map_err(|error| {
             // Root in a user namespace has every capability, and still may not.
             let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
             if causes.any(|cause| cause.raw_os_error() == Some(libc::EPERM)) {
