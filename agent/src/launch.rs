@@ -1,8 +1,11 @@
 //! `tokenprobe run -- COMMAND`: a server that the agent starts itself.
 
 use std::ffi::{CString, OsString};
+use std::fs::Permissions;
 use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow};
@@ -10,7 +13,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Gid, Pid, Uid, User, getgrouplist, setgid, setgroups, setuid};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+use tempfile::TempDir;
+use tracing::warn;
 
+use crate::command::install_shim;
 use crate::target::Selection;
 
 pub(crate) type Signals = SignalsInfo<WithRawSiginfo>;
@@ -18,13 +24,21 @@ pub(crate) type Signals = SignalsInfo<WithRawSiginfo>;
 /// Besides SIGINT and SIGTERM, which the agent always listens for.
 const ALSO_PASSED_ON: [Signal; 4] = [Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2];
 
-pub(crate) struct Server(Child);
+const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";
+
+pub(crate) struct Server {
+    child: Child,
+    /// Holds the shim for as long as the server may start workers.
+    _shim_folder: Option<TempDir>,
+}
 
 impl Server {
-    pub(crate) fn start(words: &[OsString], variables: Vec<(&str, OsString)>, selection: &Selection) -> Result<Self> {
+    /// With a `shim_socket`, the server loads the shim and finds the agent there.
+    pub(crate) fn start(words: &[OsString], shim_socket: Option<&Path>, selection: &Selection) -> Result<Self> {
         let (program, args) = words.split_first().context("no command")?;
         let mut command = Command::new(program);
-        command.args(args).envs(variables);
+        command.args(args);
+        let shim_folder = shim_socket.map(|socket| set_up_shim(&mut command, socket)).transpose()?.flatten();
         run_as_invoking_user(&mut command)?;
         let child = selection.add_spawned(|| command.spawn())?.map_err(|error| match error.kind() {
             ErrorKind::NotFound => anyhow!(
@@ -33,7 +47,7 @@ impl Server {
             ),
             _ => anyhow!("cannot start {program:?}: {error}"),
         });
-        child.map(Self)
+        Ok(Self { child: child?, _shim_folder: shim_folder })
     }
 
     /// Passes signals on until the server ends, and gives its status as a shell would.
@@ -43,16 +57,29 @@ impl Server {
             signals.add_signal(signal as i32)?;
         }
         loop {
-            if let Some(status) = self.0.try_wait()? {
+            if let Some(status) = self.child.try_wait()? {
                 let code = status.code().or(status.signal().map(|signal| 128 + signal));
                 return Ok(code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)));
             }
             // The terminal sends Ctrl-C to the server as well, and many servers take a second one as "quit at once".
             for signal in signals.wait().filter(|it| it.si_signo != libc::SIGCHLD && it.si_code != libc::SI_KERNEL) {
-                kill(Pid::from_raw(self.0.id().cast_signed()), Signal::try_from(signal.si_signo)?)?;
+                kill(Pid::from_raw(self.child.id().cast_signed()), Signal::try_from(signal.si_signo)?)?;
             }
         }
     }
+}
+
+fn set_up_shim(command: &mut Command, socket: &Path) -> Result<Option<TempDir>> {
+    command.env("TOKENPROBE_SHIM_SOCKET", std::path::absolute(socket)?);
+    if let Some(other) = std::env::var_os(INJECTION_VARIABLE).filter(|path| !path.is_empty()) {
+        warn!("{INJECTION_VARIABLE} is set already and holds one path, so the server will load {other:?}");
+        return Ok(None);
+    }
+    let folder =
+        tempfile::Builder::new().prefix("tokenprobe-").tempdir().context("cannot make a folder for the shim")?;
+    std::fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    command.env(INJECTION_VARIABLE, install_shim::install(folder.path())?);
+    Ok(Some(folder))
 }
 
 /// Under sudo only the agent needs to be root.

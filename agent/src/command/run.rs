@@ -60,7 +60,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     let gpu = runtime.block_on(GpuSources::start(&args.gpu, &selection, &losses))?;
     let server = match args.command.as_slice() {
         [] => None,
-        words => Some(Server::start(words, Vec::new(), &selection)?),
+        words => Some(Server::start(words, gpu.listens_for_shims().then_some(&args.gpu.shim_socket), &selection)?),
     };
     match selection.pids().len() {
         1 => info!("tracing 1 process by {}", args.capture),
