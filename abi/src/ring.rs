@@ -35,8 +35,7 @@ pub enum RecordKind {
 #[repr(C)]
 pub struct SocketRecord {
     pub kind: u8,
-    /// On a closing record: a write was under way, and its own record may still follow.
-    pub writing: u8,
+    pub padding: u8,
     pub port: u16,
     pub pid: u32,
     pub connection: u64,
@@ -45,6 +44,8 @@ pub struct SocketRecord {
     pub position: u64,
     /// When the first byte reached the socket, or zero.
     pub arrived: u64,
+    /// The position of the server's next write, or zero while one is under way and its own record may still follow.
+    pub written: u64,
     /// How many bytes the server moved.
     pub len: u32,
     /// How many of them follow this record.

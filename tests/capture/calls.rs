@@ -18,6 +18,7 @@ in_both_modes!(
     reused_descriptor_is_a_new_connection_and_a_duplicate_is_not,
     ipv6_is_traced,
     bytes_sent_by_sendfile_are_a_known_hole,
+    hole_that_no_later_write_reveals_is_known_too,
 );
 
 fn every_read_and_write_call_is_seen(mode: &str) {
@@ -154,4 +155,19 @@ fn bytes_sent_by_sendfile_are_a_known_hole(mode: &str) {
     assert_eq!((&holed["outcome"], &holed["output_tokens"]), (&json!("incomplete"), &json!(null)));
     assert_reported(&agent, "next", "ok", 3);
     assert_eq!(wait_for_loss(&agent, "bytes_lost"), 1);
+}
+
+fn hole_that_no_later_write_reveals_is_known_too(mode: &str) {
+    let (mut server, agent) = Server::traced(mode);
+    let closed = server.begin("unseen tail", 2);
+    server.send_by(WriteCall::Sendfile, 1, &closed, &(done() + LAST_CHUNK));
+    server.close(closed.fd);
+    assert_reported(&agent, "unseen tail", "incomplete", 2);
+
+    let kept_alive = server.connect();
+    server.receive(&kept_alive, ask("unseen reply"));
+    server.send_by(WriteCall::Sendfile, 1, &kept_alive, &whole_reply(5));
+    server.serve_on(&kept_alive, "next", 3);
+    assert_reported(&agent, "unseen reply", "incomplete", 0);
+    assert_reported(&agent, "next", "ok", 3);
 }

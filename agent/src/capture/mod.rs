@@ -1,6 +1,6 @@
 //! Reads the probes' ring buffer.
 
-mod endings;
+mod ledger;
 mod record;
 
 use std::os::fd::AsFd;
@@ -19,7 +19,7 @@ use tokenprobe_abi::ring::Loss;
 use tokenprobe_analysis::socket::SocketEventKind;
 use tokenprobe_analysis::{ConnectionId, Timestamp};
 
-use self::endings::Endings;
+use self::ledger::Ledger;
 use crate::host;
 use crate::losses::{LossCounter, Losses, Stage};
 use crate::probes::{Plain, Probes, Table};
@@ -34,7 +34,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(crate) struct Capture {
     ring: RingBuf<MapData>,
-    endings: Endings,
+    ledger: Ledger,
     connections: Table<u64, Plain<Connection>>,
     /// Open as far as the agent knows, and no longer in the kernel's map.
     vanished: FxHashSet<ConnectionId>,
@@ -61,7 +61,7 @@ impl Capture {
         let now = host::now();
         Ok(Self {
             ring: probes.take_map("RING")?,
-            endings: Endings::default(),
+            ledger: Ledger::default(),
             connections: probes.take_map("CONNECTIONS")?,
             vanished: FxHashSet::default(),
             kernel_losses: probes.take_map("LOSSES")?,
@@ -104,12 +104,15 @@ impl Capture {
                 break;
             };
             let record = Record::decode(&bytes).expect("the probes and the agent are one build");
-            if let Record::Socket { event, writing } = &record {
+            if let Record::Socket { event, written } = &record {
                 self.drained_until = self.drained_until.max(event.at);
                 if let SocketEventKind::Received { segment, .. } | SocketEventKind::Sent(segment) = event.kind {
                     self.copied_bytes.fetch_add(segment.bytes.len() as u64, Ordering::Relaxed);
                 }
-                if !self.endings.admit(event, *writing) {
+                if let Some(event) = written.and_then(|written| self.ledger.unseen_writes(event, written)) {
+                    handle(Record::Socket { event, written: None });
+                }
+                if !self.ledger.admit(event, written.is_none()) {
                     continue;
                 }
             }
@@ -117,10 +120,10 @@ impl Capture {
         }
 
         let now = self.drained_until;
-        self.endings.due(now).for_each(|event| handle(Record::Socket { event, writing: false }));
+        self.ledger.due(now).for_each(|event| handle(Record::Socket { event, written: None }));
         if !self.behind {
-            let unseen = self.vanished.drain().filter_map(|connection| self.endings.close_unseen(connection, now));
-            unseen.for_each(|event| handle(Record::Socket { event, writing: false }));
+            let unseen = self.vanished.drain().filter_map(|connection| self.ledger.close_unseen(connection, now));
+            unseen.for_each(|event| handle(Record::Socket { event, written: None }));
         }
         now
     }
@@ -141,7 +144,7 @@ impl Capture {
     /// Before a pass, so that a closure that is still in the ring is read before its connection is given up.
     fn find_vanished(&mut self, now: Timestamp) {
         self.next_sweep = now + SWEEP_INTERVAL;
-        self.vanished = self.endings.open();
+        self.vanished = self.ledger.open();
         for (_, Plain(connection)) in self.connections.iter().flatten() {
             self.vanished.remove(&ConnectionId(connection.id));
         }

@@ -13,8 +13,8 @@ use crate::uprobes::libcuda;
 pub(crate) enum Record<'a> {
     Socket {
         event: SocketEvent<'a>,
-        /// A write was under way, and its record may follow this one.
-        writing: bool,
+        /// The position of the server's next write. Absent while one is under way, whose record may follow this one.
+        written: Option<u64>,
     },
     /// A selected process was forked, or runs a new program.
     ProcessChanged(Pid),
@@ -64,6 +64,6 @@ impl<'a> Record<'a> {
             server_port: record.port,
             kind,
         };
-        Some(Self::Socket { event, writing: record.writing != 0 })
+        Some(Self::Socket { event, written: (record.written != 0).then_some(record.written) })
     }
 }

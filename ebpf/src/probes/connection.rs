@@ -63,16 +63,21 @@ pub(super) fn widen(sequence: u32, near: u64) -> u64 {
 }
 
 #[inline(always)]
-pub(super) fn record(kind: RecordKind, connection: &Connection, at: u64) -> SocketRecord {
+pub(super) fn record(kind: RecordKind, sock: Sock, connection: &Connection, at: u64) -> SocketRecord {
+    // In this order: a write that has moved the sequence number has set the flag, and clears it after its record.
+    let next_to_write = widen(sock.next_to_write(), connection.sent);
+    // SAFETY: a reference. Volatile, because another CPU writes it.
+    let writing = unsafe { (&raw const connection.writing).read_volatile() } != 0;
     SocketRecord {
         kind: kind as u8,
-        writing: connection.writing as u8,
+        padding: 0,
         port: (connection.ports >> 16) as u16,
         pid: connection.pid,
         connection: connection.id,
         at,
         position: 0,
         arrived: 0,
+        written: if writing { 0 } else { next_to_write },
         len: 0,
         copied: 0,
     }
@@ -136,9 +141,12 @@ fn announce(sock: Sock, connection: &mut Connection) {
     let cpu = u64::from(unsafe { bpf_get_smp_processor_id() });
     // Unique without an atomic counter, which arm64 lacks before Linux 5.18.
     connection.id = (at << 10) | (cpu & 0x3ff);
-    ring::send(&Opened(SocketRecord { copied: 16, ..record(RecordKind::Opened, connection, at) }, sock.address()));
+    ring::send(&Opened(
+        SocketRecord { copied: 16, ..record(RecordKind::Opened, sock, connection, at) },
+        sock.address(),
+    ));
     if connection.client_shutdown_at != 0 {
-        ring::send(&record(RecordKind::ClientShutdown, connection, connection.client_shutdown_at));
+        ring::send(&record(RecordKind::ClientShutdown, sock, connection, connection.client_shutdown_at));
     }
 }
 
@@ -213,7 +221,7 @@ fn ending(sock: Sock, connection: &mut Connection, new: u8) {
     };
     if connection.id != 0 {
         let position = widen(sock.unacknowledged(), connection.sent);
-        ring::send(&SocketRecord { position, ..record(kind, connection, at) });
+        ring::send(&SocketRecord { position, ..record(kind, sock, connection, at) });
     }
     if new == state::CLOSE {
         let _ = MUTES.remove(connection.id);

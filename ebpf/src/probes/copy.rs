@@ -13,9 +13,9 @@ const MAX_PIECES: u32 = 2048;
 // A reservation's size must be a constant, so a piece takes the smallest of these that fits. Staging it in a per-CPU
 // buffer would allow any size, but copies twice, and a uprobe can be preempted between the two.
 const TINY: u32 = 64;
-const SMALL: u32 = 456;
-const MEDIUM: u32 = 4040;
-const LARGE: u32 = 32_712;
+const SMALL: u32 = 448;
+const MEDIUM: u32 = 4032;
+const LARGE: u32 = 32_704;
 
 /// The bytes of a call that are still to be copied.
 #[repr(C)]

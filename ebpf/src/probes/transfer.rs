@@ -93,7 +93,7 @@ pub(super) fn read_returned(call: &Call, result: i64) {
     let record = SocketRecord {
         position: connection.received,
         arrived: if arrival.sequence == u64::from(sequence) { arrival.at } else { 0 },
-        ..connection::record(RecordKind::Received, connection, now())
+        ..connection::record(RecordKind::Received, sock, connection, now())
     };
 
     let mut bytes = Bytes::of(call, len, record);
@@ -130,13 +130,14 @@ pub(super) fn write_returned(pending: &PendingCall, result: i64) {
     // Stamped at entry: on loopback the client has the bytes, and may have taken the CPU, before the call returns.
     let mut record = SocketRecord {
         kind: RecordKind::Full as u8,
-        writing: 0,
+        padding: 0,
         port: pending.port as u16,
         pid: current_pid(),
         connection: pending.connection,
         at: pending.entered,
         position: pending.position,
         arrived: 0,
+        written: 0,
         len: 0,
         copied: 0,
     };
