@@ -36,7 +36,7 @@ use crate::losses::{Losses, Stage};
 /// The instrumentation scope of spans and metrics.
 const SCOPE: &str = "tokenprobe";
 
-/// How long `close` waits for the queues, then for the last metrics, then for the terminal.
+/// How long `close` waits for the queues, then for the last metrics, then for each of its last words.
 const QUEUES_PATIENCE: Duration = Duration::from_secs(3);
 const METRICS_PATIENCE: Duration = Duration::from_secs(2);
 const TERMINAL_PATIENCE: Duration = Duration::from_secs(1);
@@ -199,22 +199,27 @@ impl Outputs {
         }
 
         // After the queues, so that the last metrics own up to what those lost.
-        if !send_last_metrics(self.provider, deadline(METRICS_PATIENCE)) {
+        if within(deadline(METRICS_PATIENCE), move || self.provider.shutdown().is_ok()) != Some(true) {
             losses.counter(Stage::Export, otlp::METRICS_FAILED).add(1);
         }
 
-        match self.terminal {
-            Some(terminal) => terminal.close(&losses).wait(deadline(TERMINAL_PATIENCE)),
-            None => losses.describe().into_iter().for_each(|lost| warn!("losses: {lost}")),
+        let shown = self.terminal.and_then(|terminal| {
+            let lost = losses.describe();
+            terminal.close(lost.as_deref()).wait(deadline(TERMINAL_PATIENCE));
+            lost
+        });
+        if let Some(lost) = losses.describe().filter(|lost| shown.as_ref() != Some(lost)) {
+            // Standard error may be the very pipe that is stuck.
+            within(deadline(TERMINAL_PATIENCE), move || warn!("losses: {lost}"));
         }
     }
 }
 
-/// Whether it was over in time. The SDK takes no deadline, so it is left to a thread that can be abandoned.
-fn send_last_metrics(provider: SdkMeterProvider, deadline: Option<Instant>) -> bool {
+/// Leaves work that takes no deadline to a thread that can be abandoned.
+fn within<T: Send + 'static>(deadline: Option<Instant>, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (done, result) = mpsc::channel();
-    std::thread::spawn(move || done.send(provider.shutdown()));
-    result.recv_timeout(queue::time_until(deadline)).is_ok_and(|result| result.is_ok())
+    std::thread::spawn(move || done.send(work()));
+    result.recv_timeout(queue::time_until(deadline)).ok()
 }
 
 /// Whole nanoseconds divided once, so that 6.66 s does not print as 6.660000000000001.

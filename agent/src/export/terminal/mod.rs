@@ -13,7 +13,6 @@ use super::json::start_time;
 use super::line_file::LineFile;
 use super::printable;
 use super::queue::{Draining, Limits, Names, Queue, Queues};
-use crate::losses::Losses;
 
 const NAMES: Names = Names { queue: "terminal", full: "terminal_queue_full", failed: "terminal_write_failed" };
 const UNKNOWN: &str = "-";
@@ -37,8 +36,8 @@ impl Terminal {
         }
     }
 
-    pub(super) fn close(self, losses: &Losses) -> Draining {
-        let losses = losses.describe().unwrap_or_else(|| "none".to_owned());
+    pub(super) fn close(self, losses: Option<&str>) -> Draining {
+        let losses = losses.unwrap_or("none");
         self.queue.close(Some(format!("\n{}losses    {losses}\n", self.summary)))
     }
 }
