@@ -37,7 +37,7 @@ fn the_span_is_under_the_callers_trace(jaeger: &Jaeger, protocol: &str, port: u1
 
     let trace = eventually("the span and its children to reach Jaeger", || {
         let (_, page) = http::get(jaeger.server.port, &format!("/api/traces/{}", reply.trace_id)).unwrap();
-        let trace = serde_json::from_str::<Value>(&page).unwrap()["data"][0].take();
+        let trace = serde_json::from_str::<Value>(&page).unwrap()["data"][0].clone();
         ["chat smollm2", "first_token", "decode"].iter().all(|name| span(&trace, name).is_some()).then_some(trace)
     });
     let child_of = |span_id: &Value| json!([{"refType": "CHILD_OF", "traceID": reply.trace_id, "spanID": span_id}]);

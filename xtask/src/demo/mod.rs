@@ -83,7 +83,7 @@ fn trace(
     traffic: impl FnOnce() -> Result<Vec<Reply>>,
 ) -> Result<(Vec<Reply>, Vec<Value>)> {
     let metrics_port = free_port();
-    let args = format!("run --port {port} --json - --metrics-addr 127.0.0.1:{metrics_port}");
+    let args = format!("run --port {port} --gpu off --json - --metrics-addr 127.0.0.1:{metrics_port}");
     say(&format!("Attaching the agent: tokenprobe {args}"));
     // It stays in this process group, where sudo may ask for a password.
     let agent = tethered(sudo, agent_path()).args(args.split(' ')).stdout(Stdio::piped()).spawn();
