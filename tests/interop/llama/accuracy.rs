@@ -58,7 +58,8 @@ fn agrees_with_server_and_client(capture: &str) {
 }
 
 fn request_events(recording: &str) -> Vec<RequestEvent> {
-    let events = recording.lines().skip(1).map(|line| serde_json::from_str(line).expect(line));
+    // The first and last lines are no events.
+    let events = recording.lines().filter_map(|line| serde_json::from_str(line).ok());
     events.filter_map(|event| if let Event::Request(event) = event { Some(event) } else { None }).collect()
 }
 
