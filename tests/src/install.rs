@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::stderr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 
@@ -66,6 +66,17 @@ pub fn pypi(name: &str, requirements: &[&str]) -> Result<PathBuf> {
     })
 }
 
+/// A Python environment that holds these wheels of PyPI. It is made by uv, which is many times faster than pip for a
+/// program with hundreds of dependencies.
+pub fn virtualenv(name: &str, requirements: &[&str]) -> Result<PathBuf> {
+    cached(name, &requirements.join(" "), |dir| {
+        let uv = pypi("uv", &["uv==0.13.15"])?.join("bin/uv");
+        run(Command::new(&uv).args(["venv", "--quiet", "--python", "python3"]).arg(dir))?;
+        let install = ["pip", "install", "--quiet", "--no-cache", "--only-binary", ":all:"];
+        run(Command::new(&uv).args(install).args(requirements).env("VIRTUAL_ENV", dir))
+    })
+}
+
 pub fn on_path(program: &str) -> Option<PathBuf> {
     let is_program = |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(is_program)
@@ -77,6 +88,17 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status =
         command.stdout(stderr()).status().with_context(|| format!("cannot run {program}: is it installed?"))?;
     ensure!(status.success(), "{command:?} failed ({status})");
+    Ok(())
+}
+
+/// Runs a program that writes pages of progress, and shows them only if it fails.
+pub(crate) fn quietly(command: &mut Command) -> Result<()> {
+    let Output { status, stdout, stderr } = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(
+        status.success(),
+        "{command:?} failed ({status}):\n{}",
+        String::from_utf8_lossy(&[stdout, stderr].concat())
+    );
     Ok(())
 }
 

@@ -2,16 +2,23 @@
 
 pub mod jaeger;
 pub mod llama;
+pub mod ollama;
 pub mod prometheus;
+pub mod sglang;
+pub mod smollm2;
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
+use nix::sched::{CloneFlags, unshare};
 
-use crate::{Process, eventually, http};
+use crate::install::run;
+use crate::process::{PATIENCE, within};
+use crate::{Process, http};
 
 /// A command that runs its arguments, under the same PID, until its standard input is closed.
 ///
@@ -21,6 +28,13 @@ pub fn tethered(prefix: Option<&str>, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(prefix.unwrap_or("sh"));
     command.args(prefix.map(|_| "sh")).args(["-c", TETHER]).arg(program).stdin(Stdio::piped());
     command
+}
+
+/// Moves the calling thread into a new network that has only loopback, and with it the threads and processes that it
+/// starts from now on. Whatever must be downloaded is installed first.
+pub fn enter_private_network() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace, which needs root")?;
+    run(Command::new("ip").args(["link", "set", "lo", "up"]))
 }
 
 /// A server on a loopback port, which is killed on drop.
@@ -33,10 +47,14 @@ pub struct Server {
 impl Server {
     /// Returns when the page at `ready` answers 200.
     fn start(command: &mut Command, port: u16, ready: &str) -> Result<Self> {
+        Self::start_within(PATIENCE, command, port, ready)
+    }
+
+    fn start_within(patience: Duration, command: &mut Command, port: u16, ready: &str) -> Result<Self> {
         let log = tempfile::tempfile()?;
         let process = Process::spawn(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
         let mut server = Self { port, process, log };
-        eventually(&format!("port {port} to serve {ready}"), || match server.process.try_wait() {
+        within(patience, &format!("port {port} to serve {ready}"), || match server.process.try_wait() {
             Ok(Some(status)) => Some(Err(anyhow!("the server did not start ({status}):\n{}", server.end_of_log()))),
             _ => http::get(port, ready).is_ok_and(|(status, _)| status == 200).then_some(Ok(())),
         })?;
@@ -69,6 +87,7 @@ mod tests {
     use std::os::unix::process::ExitStatusExt;
 
     use super::*;
+    use crate::eventually;
 
     #[test]
     fn a_tethered_program_is_terminated_when_its_parent_lets_go() {
