@@ -154,6 +154,7 @@ impl Pipeline {
         while let Some(output) = self.wire.poll_output() {
             match output {
                 WireOutput::Request(event) => self.handle_event(Event::Request(event)),
+                WireOutput::Text(..) => {}
                 WireOutput::Mute { connection, received } => self.mutes.mute(connection, received),
                 WireOutput::Fault(fault) => self.faults[&fault].add(1),
             }

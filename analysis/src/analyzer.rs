@@ -17,11 +17,10 @@ pub struct Analyzer {
 impl Analyzer {
     pub fn handle_event(&mut self, event: &Event) {
         self.correlator.handle(event, &mut self.reports);
-        if let Event::Request(event) = event {
-            match self.tracker.handle(event) {
-                Some(Report::Request(request)) => self.correlator.conclude(request, &mut self.reports),
-                report => self.reports.extend(report),
-            }
+        if let Event::Request(event) = event
+            && let Some(request) = self.tracker.handle(event, &mut self.reports)
+        {
+            self.correlator.conclude(request, &mut self.reports);
         }
     }
 
@@ -32,7 +31,7 @@ impl Analyzer {
 
     /// Reports all that still waits: no more events will come.
     pub fn finish(&mut self) {
-        for request in self.tracker.finish() {
+        for request in self.tracker.finish(&mut self.reports) {
             self.correlator.conclude(request, &mut self.reports);
         }
         self.correlator.finish(&mut self.reports);

@@ -75,12 +75,31 @@ pub enum RequestEventKind {
     FinishesHeld,
     /// The server's own counts so far, over all choices. Replaces the last.
     Usage(Usage),
+    Counting(Counting),
     /// The server could not write, because the client is not reading.
     SocketFull,
     /// Where the duration ends, when `Ended` does not say: at the client's disconnect, which may lie before events
     /// already told, or at the last byte of a response that could not be read.
     DurationEnded(Timestamp),
     Ended(Outcome),
+}
+
+/// What a tokenizer found. The agent holds a request's `Ended` back for these, up to a deadline.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Counting {
+    /// Precedes the first token event. From here on, each waits to be told how many tokens it carries.
+    Began,
+    Input(u64),
+    /// The tokens that begin in each of a choice's oldest token events that still wait.
+    Events {
+        choice: u32,
+        tokens: Vec<u32>,
+    },
+    /// The whole output, over all choices.
+    Output(u64),
+    /// No more will be told of the output.
+    Abandoned,
 }
 
 /// What the connection and the HTTP head say of a request.

@@ -6,7 +6,7 @@
 //!                      GpuEvent
 //! ```
 //!
-//! [`Wire`] is the only part that sees user text. The [`Event`]s that it yields hold none, which is why they can be
+//! [`Wire`] is the only part that sees user text, and lets it out only through its [`tap`]. The [`Event`]s that it yields hold none, which is why they can be
 //! written down as a recording, and [`Analyzer`] computes the same reports from a recording as from a live run.
 
 #![forbid(unsafe_code)]
@@ -28,4 +28,4 @@ pub use event::Event;
 pub use identity::{ConnectionId, ParentSpan, Pid, RequestId, SpanId, TraceContext, TraceId};
 pub use report::Report;
 pub use time::Timestamp;
-pub use wire::{Fault, Wire, WireOutput};
+pub use wire::{Fault, Wire, WireOutput, tap};

@@ -71,11 +71,14 @@ pub struct Count {
     pub source: CountSource,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr)]
+/// Best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum CountSource {
     /// By the server.
     Reported,
+    /// By the model's tokenizer, from the text on the wire.
+    Tokenizer,
     /// One token for each token event: an estimate.
     Events,
 }

@@ -15,11 +15,12 @@ pub(super) struct Decode {
     choices: BTreeMap<u32, Choice>,
     token_events: u64,
     /// The tokens that the events are known to carry: one each, unless they say more.
-    carried: u64,
+    pub(super) carried: u64,
     carried_estimated: bool,
     called_tool: bool,
     gaps: Gaps,
-    gaps_estimated: bool,
+    /// The worst source that any gap was shared out by.
+    gaps_source: Option<CountSource>,
 }
 
 #[derive(Default)]
@@ -51,8 +52,8 @@ impl Decode {
         }
     }
 
-    /// Gives the time since the choice's previous token event, and the tokens that share it.
-    pub(super) fn token(&mut self, at: Timestamp, token: &TokenEvent) -> Option<(Duration, u32)> {
+    /// Gives the time since the choice's previous token event.
+    pub(super) fn token(&mut self, at: Timestamp, token: &TokenEvent) -> Option<Duration> {
         let carried = token.tokens.unwrap_or(1).max(1);
         self.token_events += 1;
         self.carried = self.carried.saturating_add(carried.into());
@@ -66,9 +67,12 @@ impl Decode {
         };
         let gap = at.since(tokens.last);
         tokens.last = tokens.last.max(at);
-        self.gaps.record(gap, carried);
-        self.gaps_estimated |= token.tokens.is_none();
-        Some((gap, carried))
+        Some(gap)
+    }
+
+    pub(super) fn record_gap(&mut self, gap: Duration, tokens: u32, source: CountSource) {
+        self.gaps.record(gap, tokens);
+        self.gaps_source = self.gaps_source.max(Some(source));
     }
 
     pub(super) fn finished(&mut self, choice: u32, at: Timestamp, reason: &Arc<str>) {
@@ -93,7 +97,7 @@ impl Decode {
     }
 
     pub(super) fn gaps(&self) -> Option<GapSummary> {
-        self.gaps.summary(if self.gaps_estimated { CountSource::Events } else { CountSource::Reported })
+        self.gaps.summary(self.gaps_source?)
     }
 
     pub(super) fn last_token(&self, count: Count) -> Option<Timestamp> {
@@ -104,10 +108,10 @@ impl Decode {
     pub(super) fn time_per_token(&self, count: Count) -> Option<Duration> {
         let speaking = self.choices.values().filter(|choice| choice.tokens.is_some()).count() as u64;
         let first_tokens = match count.source {
-            // A tool call's parser swallows most of its tokens, so its events are no estimate of them.
-            CountSource::Events if self.called_tool => return None,
+            // A tool call's parser swallows most of its tokens, so neither its events nor its text show them.
+            CountSource::Tokenizer | CountSource::Events if self.called_tool => return None,
             CountSource::Events => speaking,
-            CountSource::Reported => self.choices.len() as u64,
+            CountSource::Reported | CountSource::Tokenizer => self.choices.len() as u64,
         };
         if self.token_events <= speaking || count.tokens <= first_tokens {
             return None;

@@ -2,13 +2,18 @@
 
 mod decode;
 mod gaps;
+mod tokenized;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use self::decode::Decode;
-use crate::event::{Content, Outcome, Parameters, RequestEvent, RequestEventKind, RequestHead, TokenEvent, Usage};
+use self::tokenized::{Tokenized, Untold};
+use crate::event::{
+    Content, Counting, Outcome, Parameters, RequestEvent, RequestEventKind, RequestHead, TokenEvent, Usage,
+};
 use crate::report::{Count, CountSource, Request, Series};
 use crate::{Report, RequestId, Timestamp};
 
@@ -18,7 +23,8 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    pub(crate) fn handle(&mut self, event: &RequestEvent) -> Option<Report> {
+    /// Gives the request that `event` ends.
+    pub(crate) fn handle(&mut self, event: &RequestEvent, reports: &mut VecDeque<Report>) -> Option<Box<Request>> {
         match &event.kind {
             RequestEventKind::Started(head) => {
                 self.live.insert(event.id, Box::new(Live::new(event.at, head)));
@@ -26,20 +32,24 @@ impl Tracker {
             }
             RequestEventKind::Ended(outcome) => {
                 let live = self.live.remove(&event.id)?;
-                Some(Report::Request(live.conclude(event.id, event.at, *outcome)))
+                Some(live.conclude(event.id, event.at, *outcome, reports))
             }
-            kind => self.live.get_mut(&event.id)?.handle(event.at, kind),
+            kind => {
+                self.live.get_mut(&event.id)?.handle(event.at, kind, reports);
+                None
+            }
         }
     }
 
     /// The requests that never ended, as in a recording that was cut off.
-    pub(crate) fn finish(&mut self) -> impl IntoIterator<Item = Box<Request>> {
+    pub(crate) fn finish(&mut self, reports: &mut VecDeque<Report>) -> impl IntoIterator<Item = Box<Request>> + use<> {
         let mut unended: Vec<_> = self.live.drain().collect();
         unended.sort_by_key(|(id, _)| *id);
-        unended.into_iter().map(|(id, live)| {
+        let concluded = unended.into_iter().map(|(id, live)| {
             let start = live.start;
-            live.conclude(id, start, Outcome::Incomplete)
-        })
+            live.conclude(id, start, Outcome::Incomplete, reports)
+        });
+        concluded.collect::<Vec<_>>()
     }
 }
 
@@ -55,6 +65,7 @@ struct Live {
     first_answer: Option<Timestamp>,
     decode: Decode,
     usage: Usage,
+    tokenized: Tokenized,
     duration_end: Option<Timestamp>,
 }
 
@@ -78,13 +89,14 @@ impl Live {
             first_answer: None,
             decode: Decode::default(),
             usage: Usage::default(),
+            tokenized: Tokenized::default(),
             duration_end: None,
         }
     }
 
-    fn handle(&mut self, at: Timestamp, kind: &RequestEventKind) -> Option<Report> {
+    fn handle(&mut self, at: Timestamp, kind: &RequestEventKind, reports: &mut VecDeque<Report>) {
         match kind {
-            RequestEventKind::Token(token) => return self.token(at, token),
+            RequestEventKind::Token(token) => self.token(at, token, reports),
             RequestEventKind::Asked(parameters) => {
                 self.parameters = Parameters::clone(parameters);
                 self.streamed = parameters.stream.unwrap_or(false);
@@ -107,10 +119,10 @@ impl Live {
             RequestEventKind::Finished { choice, reason } => self.decode.finished(*choice, at, reason),
             RequestEventKind::FinishesHeld => self.decode.finishes_held = true,
             RequestEventKind::Usage(usage) => self.usage = *usage,
+            RequestEventKind::Counting(counting) => self.counting(counting, reports),
             RequestEventKind::DurationEnded(end) => self.duration_end = Some(*end),
             RequestEventKind::Started(_) | RequestEventKind::SocketFull | RequestEventKind::Ended(_) => {}
         }
-        None
     }
 
     fn regroup(&mut self, series: Series) {
@@ -119,7 +131,7 @@ impl Live {
         }
     }
 
-    fn token(&mut self, at: Timestamp, token: &TokenEvent) -> Option<Report> {
+    fn token(&mut self, at: Timestamp, token: &TokenEvent, reports: &mut VecDeque<Report>) {
         // A count that was given before this token does not cover it.
         (self.usage.output, self.usage.reasoning) = (None, None);
         if matches!(token.content, Content::Answer | Content::ToolCall) {
@@ -128,21 +140,59 @@ impl Live {
         let gap = self.decode.token(at, token);
         if self.first_token.is_none() {
             self.first_token = Some(at);
-            return Some(Report::FirstToken { series: self.series.clone(), ttft: at.since(self.start) });
+            reports.push_back(Report::FirstToken { series: self.series.clone(), ttft: at.since(self.start) });
         }
-        gap.map(|(gap, tokens)| Report::Gap { series: self.series.clone(), gap, tokens })
+        let event = Untold { gap, reported: token.tokens };
+        if !self.tokenized.hold(token.choice, event) {
+            self.share_gap(event, None, reports);
+        }
+    }
+
+    fn counting(&mut self, counting: &Counting, reports: &mut VecDeque<Report>) {
+        for (event, tokens) in self.tokenized.handle(counting) {
+            self.share_gap(event, tokens, reports);
+        }
+    }
+
+    /// Shares the wait for a token event among its tokens, by the best source that says how many they are.
+    fn share_gap(&mut self, event: Untold, tokenized: Option<u32>, reports: &mut VecDeque<Report>) {
+        let Some(gap) = event.gap else { return };
+        let (tokens, source) = match (event.reported, tokenized) {
+            (Some(tokens), _) => (tokens, CountSource::Reported),
+            (None, Some(tokens)) => (tokens, CountSource::Tokenizer),
+            (None, None) => (1, CountSource::Events),
+        };
+        // The model made something, even if a tokenizer would have joined it to the token before.
+        let tokens = tokens.max(1);
+        self.decode.record_gap(gap, tokens, source);
+        reports.push_back(Report::Gap { series: self.series.clone(), gap, tokens });
+    }
+
+    fn input_tokens(&self) -> Option<Count> {
+        self.usage.input.map(|tokens| Count { tokens, source: CountSource::Reported }).or(self.tokenized.input())
     }
 
     fn output_tokens(&self) -> Option<Count> {
         // Zero beside token events is a blank that the server left, and no count.
         let reported = self.usage.output.filter(|tokens| *tokens > 0 || self.first_token.is_none());
-        reported.map(|tokens| Count { tokens, source: CountSource::Reported }).or(self.decode.count())
+        let reported = reported.map(|tokens| Count { tokens, source: CountSource::Reported });
+        [reported, self.decode.count(), self.tokenized.output()].into_iter().flatten().min_by_key(|count| count.source)
     }
 
-    fn conclude(self, id: RequestId, at: Timestamp, outcome: Outcome) -> Box<Request> {
+    fn conclude(
+        mut self,
+        id: RequestId,
+        at: Timestamp,
+        outcome: Outcome,
+        reports: &mut VecDeque<Report>,
+    ) -> Box<Request> {
+        self.counting(&Counting::Abandoned, reports);
         // Of a request with a hole in it, only what was settled before the hole is known.
         let seen_whole = outcome != Outcome::Incomplete;
         let output_tokens = self.output_tokens().filter(|_| seen_whole);
+        if output_tokens.is_some_and(|count| count.source == CountSource::Tokenizer) {
+            self.decode.carried = self.tokenized.carried();
+        }
         let last_token = output_tokens.and_then(|count| self.decode.last_token(count));
         let end = self.duration_end.or(seen_whole.then_some(at)).map(|end| end.max(last_token.unwrap_or(end)));
         let since_start = |at: Option<Timestamp>| at.map(|at| at.since(self.start));
@@ -161,7 +211,7 @@ impl Live {
             tpot: output_tokens.and_then(|count| self.decode.time_per_token(count)),
             tbt: self.decode.gaps().filter(|_| seen_whole),
             token_events: self.decode.token_events(),
-            input_tokens: self.usage.input.map(|tokens| Count { tokens, source: CountSource::Reported }),
+            input_tokens: self.input_tokens(),
             cached_input_tokens: self.usage.cached_input,
             output_tokens,
             reasoning_tokens: self.usage.reasoning.filter(|_| seen_whole),

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::vec::Drain;
 
 use super::Fault;
+use super::dialect::Member;
+use super::framing::Skim;
 use super::provider::Provider;
+use super::tap::Text;
 use crate::event::{Content, MAX_CHOICES, Operation, Outcome, RequestEventKind, Responder, TokenEvent, Usage};
 
 /// In bytes, for a model name or a response id.
@@ -47,6 +50,8 @@ pub(super) struct Answer {
     closed: bool,
     /// What the exchange has yet to pass on.
     news: Vec<RequestEventKind>,
+    pub(super) is_tapped: bool,
+    texts: Vec<Text>,
 }
 
 struct Choice {
@@ -73,6 +78,8 @@ impl Answer {
             outcome: Outcome::Ok,
             closed: false,
             news: Vec::new(),
+            is_tapped: false,
+            texts: Vec::new(),
         }
     }
 
@@ -102,6 +109,18 @@ impl Answer {
         self.news.push(RequestEventKind::Identified(Box::new(responder)));
         if provider.is_some_and(|provider| provider.holds_finishes(self.operation)) {
             self.news.push(RequestEventKind::FinishesHeld);
+        }
+    }
+
+    /// Hands over the strings that an event adds to a choice. `texts` is not called unless a tokenizer wants them.
+    pub(super) fn tap<'a, T: IntoIterator<Item = Member<'a>>>(&mut self, choice: u32, texts: impl FnOnce() -> T) {
+        if !self.is_tapped || choice >= MAX_CHOICES {
+            return;
+        }
+        for member in texts() {
+            let Some(written) = member.word().filter(|written| !written.is_empty()) else { continue };
+            let text = member.parse().filter(|_| !Skim::may_have_cut(written.len()));
+            self.texts.push(text.map_or(Text::Lost, |text| Text::Output { choice, text }));
         }
     }
 
@@ -167,6 +186,10 @@ impl Answer {
 
     pub(super) fn take_news(&mut self) -> Drain<'_, RequestEventKind> {
         self.news.drain(..)
+    }
+
+    pub(super) fn take_texts(&mut self) -> Drain<'_, Text> {
+        self.texts.drain(..)
     }
 
     pub(super) fn buffered(&self) -> usize {

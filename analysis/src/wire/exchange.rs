@@ -9,6 +9,7 @@ use super::dialect::{Dialect, Route};
 use super::framing::{EventKind, EventStream, Skim};
 use super::outbox::Outbox;
 use super::provider::Provider;
+use super::tap::{Api, Text};
 use crate::event::{Outcome, RequestEventKind, RequestHead};
 use crate::{ParentSpan, Pid, RequestId, Timestamp, TraceId};
 
@@ -54,6 +55,7 @@ pub(super) enum Ending {
 
 pub(super) struct Exchange {
     id: RequestId,
+    pid: Pid,
     dialect: &'static dyn Dialect,
     /// The time of the last event, which no later one may precede.
     latest: Timestamp,
@@ -97,14 +99,17 @@ impl Exchange {
         };
         outbox.event(id, start, RequestEventKind::Started(Box::new(head)));
         let dialect = facts.route.dialect;
+        let mut answer = Answer::new(facts.route.operation);
+        answer.is_tapped = outbox.text_filter.as_ref().is_some_and(|filter| filter.wants_server(origin.pid));
         Some(Box::new(Self {
             id,
+            pid: origin.pid,
             dialect,
             latest: origin.read,
             question: Some(Skim::new(dialect.request_members())),
             asked_for_stream: false,
             body: Body::Awaited,
-            answer: Answer::new(facts.route.operation),
+            answer,
             last_write: origin.read,
             whole_at: None,
             closed_at: None,
@@ -113,9 +118,10 @@ impl Exchange {
         }))
     }
 
-    pub(super) fn read_request_body(&mut self, bytes: &[u8]) {
+    pub(super) fn read_request_body(&mut self, bytes: &[u8], outbox: &mut Outbox) {
         if let Some(question) = &mut self.question {
             question.feed(bytes);
+            self.tap_body(Text::Request, bytes, outbox);
         }
     }
 
@@ -125,6 +131,8 @@ impl Exchange {
         let parameters = self.dialect.read_request(&question.into_settled_members()).unwrap_or_default();
         self.asked_for_stream = parameters.stream == Some(true);
         self.answer.expect_choices(parameters.choices.unwrap_or(1));
+        let model = parameters.model.as_deref();
+        self.answer.is_tapped &= outbox.text_filter.as_ref().is_some_and(|filter| filter.wants_model(self.pid, model));
         self.tell(at, RequestEventKind::Asked(Box::new(parameters)), outbox);
     }
 
@@ -175,6 +183,7 @@ impl Exchange {
     pub(super) fn read_response_body(&mut self, mut bytes: &[u8], outbox: &mut Outbox) -> Result<(), Fault> {
         if let Body::Document(document) = &mut self.body {
             document.feed(bytes);
+            self.tap_body(Text::Reply, bytes, outbox);
         }
         while let Body::Events(events) = &mut self.body
             && !self.answer.is_closed()
@@ -267,7 +276,14 @@ impl Exchange {
         }
     }
 
+    fn tap_body(&self, body: fn(Api, Vec<u8>) -> Text, bytes: &[u8], outbox: &mut Outbox) {
+        if self.answer.is_tapped {
+            outbox.text(self.id, body(Api(self.dialect), bytes.to_vec()));
+        }
+    }
+
     fn pass_on_news(&mut self, outbox: &mut Outbox) {
+        self.answer.take_texts().for_each(|text| outbox.text(self.id, text));
         let at = self.last_write;
         for news in self.answer.take_news() {
             self.latest = self.latest.max(at);

@@ -16,6 +16,7 @@ mod framing;
 mod http1;
 mod outbox;
 mod provider;
+pub mod tap;
 mod traceparent;
 
 use std::collections::VecDeque;
@@ -26,9 +27,10 @@ use strum::{EnumIter, IntoStaticStr};
 
 use self::connection::Connection;
 use self::outbox::Outbox;
+use self::tap::{Text, TextFilter};
 use crate::event::RequestEvent;
 use crate::socket::{SocketEvent, SocketEventKind};
-use crate::{ConnectionId, Timestamp};
+use crate::{ConnectionId, RequestId, Timestamp};
 
 /// With this many connections, those that have no live request are forgotten. Their next request picks them up again.
 const MAX_CONNECTIONS: usize = 100_000;
@@ -48,9 +50,11 @@ pub struct Wire {
     outbox: Outbox,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug)]
 pub enum WireOutput {
     Request(RequestEvent),
+    /// Only after [`Wire::tap`].
+    Text(RequestId, Text),
     /// Nothing on this connection is of use before its next request, which begins at or after `received`. The probes
     /// may stop copying until a read begins with `POST`.
     Mute {
@@ -85,6 +89,11 @@ impl Wire {
     /// `seed` makes the trace and span ids.
     pub fn new(seed: u64) -> Self {
         Self { connections: FxHashMap::default(), deadlines: VecDeque::new(), buffered: 0, outbox: Outbox::new(seed) }
+    }
+
+    /// Has the text of the requests that `filter` wants handed over too.
+    pub fn tap(&mut self, filter: Box<dyn TextFilter>) {
+        self.outbox.text_filter = Some(filter);
     }
 
     /// Says what time it is on both clocks, before the first event and then every few milliseconds. Deadlines pass by

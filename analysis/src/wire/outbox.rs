@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use super::tap::{Text, TextFilter};
 use super::{Fault, MAX_LIVE_REQUESTS, WireOutput};
 use crate::event::{RequestEvent, RequestEventKind};
 use crate::{ConnectionId, ParentSpan, RequestId, SpanId, Timestamp, TraceContext, TraceId};
@@ -17,12 +18,13 @@ pub(super) struct Outbox {
     live_requests: usize,
     /// The wall clock minus the monotonic one, in nanoseconds.
     clock_offset: i128,
+    pub(super) text_filter: Option<Box<dyn TextFilter>>,
 }
 
 impl Outbox {
     pub(super) fn new(seed: u64) -> Self {
         let random = SmallRng::seed_from_u64(seed);
-        Self { outputs: VecDeque::new(), random, requests: 0, live_requests: 0, clock_offset: 0 }
+        Self { outputs: VecDeque::new(), random, requests: 0, live_requests: 0, clock_offset: 0, text_filter: None }
     }
 
     pub(super) fn set_clock(&mut self, now: Timestamp, wall: SystemTime) {
@@ -59,6 +61,10 @@ impl Outbox {
             self.live_requests -= 1;
         }
         self.outputs.push_back(WireOutput::Request(RequestEvent { id, at, kind }));
+    }
+
+    pub(super) fn text(&mut self, id: RequestId, text: Text) {
+        self.outputs.push_back(WireOutput::Text(id, text));
     }
 
     pub(super) fn mute(&mut self, connection: ConnectionId, received: u64) {

@@ -11,4 +11,5 @@ mod numbers;
 mod probe;
 mod properties;
 mod secrets;
+mod tokenizer;
 mod traffic;

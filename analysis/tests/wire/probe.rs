@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::time::{Duration, UNIX_EPOCH};
 
-use tokenprobe_analysis::event::{RequestEvent, RequestEventKind};
+use tokenprobe_analysis::event::{Counting, RequestEvent, RequestEventKind};
 use tokenprobe_analysis::report::Request;
 use tokenprobe_analysis::socket::{Closure, Segment, SocketEvent, SocketEventKind};
+use tokenprobe_analysis::tap::{Text, TextFilter};
 use tokenprobe_analysis::{Analyzer, ConnectionId, Event, Fault, Pid, Report, RequestId, Timestamp, Wire, WireOutput};
 
 /// The wall clock when the virtual one reads zero.
@@ -27,6 +28,7 @@ pub(crate) struct Probe {
     pub(crate) gaps: Vec<(Duration, u32)>,
     pub(crate) faults: Vec<Fault>,
     pub(crate) mutes: Vec<u64>,
+    pub(crate) texts: Vec<Text>,
 }
 
 impl Probe {
@@ -45,6 +47,7 @@ impl Probe {
             gaps: Vec::new(),
             faults: Vec::new(),
             mutes: Vec::new(),
+            texts: Vec::new(),
         };
         probe.tick().open();
         probe
@@ -52,6 +55,19 @@ impl Probe {
 
     pub(crate) fn without_analyzer() -> Self {
         Self { analyzer: None, ..Self::new() }
+    }
+
+    pub(crate) fn tapped(filter: impl TextFilter + 'static) -> Self {
+        let mut probe = Self::new();
+        probe.wire.tap(Box::new(filter));
+        probe
+    }
+
+    /// Tells what a tokenizer found for the latest request, as the agent does.
+    pub(crate) fn count(&mut self, counting: Counting) -> &mut Self {
+        let RequestEvent { id, at, .. } = *self.events.last().unwrap();
+        self.analyze(RequestEvent { id, at, kind: RequestEventKind::Counting(counting) });
+        self.collect()
     }
 
     /// Goes on with a new connection.
@@ -146,6 +162,7 @@ impl Probe {
         while let Some(output) = self.wire.poll_output() {
             match output {
                 WireOutput::Request(event) => self.analyze(event),
+                WireOutput::Text(_, text) => self.texts.push(text),
                 WireOutput::Mute { received, .. } => self.mutes.push(received),
                 WireOutput::Fault(fault) => self.faults.push(fault),
             }

@@ -73,7 +73,7 @@ impl Connection {
             match (requests.next(&mut bytes)?, self.asking()) {
                 (None, _) => break,
                 (Some(Piece::Head(head)), _) => self.begin_request(&head, outbox)?,
-                (Some(Piece::Body(body)), Some(exchange)) => exchange.read_request_body(body),
+                (Some(Piece::Body(body)), Some(exchange)) => exchange.read_request_body(body, outbox),
                 (Some(Piece::End), Some(exchange)) => exchange.end_request_body(origin.read, outbox),
                 (Some(Piece::Body(_) | Piece::End), None) => {}
             }

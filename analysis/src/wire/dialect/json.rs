@@ -20,7 +20,7 @@ pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, 
 
 /// A member as it was written. Servers disagree on types, so one of an unexpected type reads as absent.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Member<'a>(Option<&'a str>);
+pub(in crate::wire) struct Member<'a>(Option<&'a str>);
 
 impl<'de: 'a, 'a> Deserialize<'de> for Member<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -36,6 +36,10 @@ impl<'a> Member<'a> {
 
     pub(super) fn is_object(self) -> bool {
         self.0.is_some_and(|json| json.starts_with('{'))
+    }
+
+    pub(super) fn is_string(self) -> bool {
+        self.word().is_some()
     }
 
     pub(super) fn is_empty_string(self) -> bool {
@@ -56,8 +60,12 @@ impl<'a> Member<'a> {
         self.0?.parse().ok()
     }
 
+    pub(in crate::wire) fn parse<T: Deserialize<'a>>(self) -> Option<T> {
+        serde_json::from_str(self.0?).ok()
+    }
+
     /// A string with its escapes as they stand, to compare with words that have none.
-    pub(super) fn word(self) -> Option<&'a str> {
+    pub(in crate::wire) fn word(self) -> Option<&'a str> {
         self.0?.strip_prefix('"')?.strip_suffix('"')
     }
 

@@ -2,11 +2,14 @@
 
 mod json;
 mod openai;
+mod openai_text;
 
+pub(super) use self::json::Member;
 use self::openai::OpenAi;
 use super::Fault;
 use super::answer::Answer;
 use super::framing::Members;
+use super::tap::Prompt;
 use crate::event::{Operation, Parameters};
 
 /// The first that matches wins, so a path comes before any that is a suffix of it.
@@ -42,4 +45,14 @@ pub(super) trait Dialect: Sync {
     fn read_event(&self, data: &[u8], answer: &mut Answer) -> Result<(), Fault>;
     /// An answer that was not streamed.
     fn read_reply(&self, json: &[u8], answer: &mut Answer) -> Result<(), Fault>;
+
+    /// For the [tap](super::tap), from a request that was not skimmed.
+    fn read_prompt(&self, _json: &[u8]) -> Option<Prompt> {
+        None
+    }
+
+    /// For the [tap](super::tap), from a reply that was not skimmed. Of no use where replies always have counts.
+    fn read_reply_texts(&self, _json: &[u8]) -> Option<Vec<String>> {
+        None
+    }
 }

@@ -4,11 +4,13 @@ use serde::Deserialize;
 
 use super::Dialect;
 use super::json::{Few, Member, parse_object};
+use super::openai_text::{self, Message};
 use crate::event::{Content, Parameters, Usage};
 use crate::wire::Fault;
 use crate::wire::answer::{Answer, ChoiceEvent, MAX_NAME, MAX_REASON, Output};
 use crate::wire::framing::Members;
 use crate::wire::provider::Provider;
+use crate::wire::tap::Prompt;
 
 pub(super) struct OpenAi;
 
@@ -43,6 +45,8 @@ impl Dialect for OpenAi {
             "reasoning_content",
             "tool_calls",
             "function_call",
+            "function",
+            "name",
             "arguments"
         ]
     }
@@ -79,8 +83,10 @@ impl Dialect for OpenAi {
         let is_single = event.choices().count() == 1;
         for choice in event.choices() {
             let output = if event.prompt_progress.is_present() { Output::Nothing } else { choice.output() };
+            let index = choice.index.scalar().unwrap_or(0);
+            answer.tap(index, || choice.delta.unwrap_or_default().texts(choice.text));
             answer.read_choice(ChoiceEvent {
-                index: choice.index.scalar().unwrap_or(0),
+                index,
                 output,
                 token_ids: choice.token_ids.items(),
                 finish_reason: choice.finish_reason.name(MAX_REASON),
@@ -109,6 +115,14 @@ impl Dialect for OpenAi {
             answer.read_usage(usage);
         }
         Ok(())
+    }
+
+    fn read_prompt(&self, json: &[u8]) -> Option<Prompt> {
+        openai_text::prompt(json)
+    }
+
+    fn read_reply_texts(&self, json: &[u8]) -> Option<Vec<String>> {
+        openai_text::reply_texts(json)
     }
 }
 
@@ -149,7 +163,7 @@ struct Reply<'a> {
 struct Choice<'a> {
     index: Member<'a>,
     text: Member<'a>,
-    delta: Option<Delta<'a>>,
+    delta: Option<Message<'a>>,
     finish_reason: Member<'a>,
     /// vLLM's, and `null` unless asked for.
     token_ids: Member<'a>,
@@ -157,18 +171,6 @@ struct Choice<'a> {
     matched_stop: Member<'a>,
     /// TensorRT-LLM's.
     avg_decoded_tokens_per_iter: Member<'a>,
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Delta<'a> {
-    role: Member<'a>,
-    content: Member<'a>,
-    refusal: Member<'a>,
-    reasoning: Member<'a>,
-    reasoning_content: Member<'a>,
-    tool_calls: Member<'a>,
-    function_call: Member<'a>,
 }
 
 #[derive(Default, Deserialize)]

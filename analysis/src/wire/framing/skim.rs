@@ -43,6 +43,11 @@ impl Skim {
         Self { wanted, kept: Vec::new(), depth: 0, dropping: None, string: None, string_start: 0, settled: 0 }
     }
 
+    /// Whether a string of this length, as written and without its quotes, could be what is left of a longer one.
+    pub(in crate::wire) fn may_have_cut(length: usize) -> bool {
+        (MAX_STRING - LONGEST_ESCAPE - 1..MAX_STRING).contains(&length)
+    }
+
     pub(in crate::wire) fn feed(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() && self.kept.len() < MAX_KEPT {
             let used = match (self.string, self.dropping) {
