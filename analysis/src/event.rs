@@ -112,7 +112,7 @@ pub struct RequestHead {
     pub pid: Pid,
     pub server_address: Option<IpAddr>,
     pub server_port: u16,
-    /// A route that a dialect knows, never the client's own spelling.
+    /// A route that a dialect knows, or `generic`, and never the client's own spelling.
     pub route: Arc<str>,
     pub operation: Operation,
     pub trace: TraceContext,
@@ -175,6 +175,13 @@ pub struct Usage {
     pub speculation: Option<Speculation>,
 }
 
+impl Usage {
+    /// Some servers fill the object with zeros where they have nothing to say.
+    pub(crate) fn unless_blank(self) -> Option<Self> {
+        (self.input > Some(0) || self.output > Some(0)).then_some(self)
+    }
+}
+
 /// What speculative decoding gained, by the server's own counts. Those of several requests add up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Speculation {
@@ -190,6 +197,15 @@ impl Speculation {
     pub fn accept_length(self) -> Option<f64> {
         (self.steps > 0).then(|| 1.0 + self.accepted as f64 / self.steps as f64)
     }
+
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            steps: self.steps.saturating_add(other.steps),
+            accepted: self.accepted.saturating_add(other.accepted),
+            drafted: self.drafted.zip(other.drafted).map(|(own, other)| own.saturating_add(other)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
@@ -199,6 +215,8 @@ pub enum Operation {
     Chat,
     TextCompletion,
     Embeddings,
+    /// The route does not say.
+    Generic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]

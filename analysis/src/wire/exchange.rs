@@ -1,21 +1,26 @@
 //! One inference request and its response, whatever the transport: from their bodies to events, and how it all ended.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Fault;
 use super::answer::Answer;
-use super::dialect::{Dialect, Route};
-use super::framing::{EventKind, EventStream, Skim};
+use super::body::{Layout, RequestBody, ResponseBody};
+use super::dialect::{Proof, Route};
+use super::framing::Coding;
 use super::outbox::Outbox;
 use super::provider::Provider;
 use super::tap::{Api, Text};
-use crate::event::{Outcome, RequestEventKind, RequestHead};
-use crate::{ParentSpan, Pid, RequestId, Timestamp, TraceId};
+use super::teller::Teller;
+use crate::event::{Outcome, RequestEventKind, RequestHead, Usage};
+use crate::{ParentSpan, Pid, Timestamp, TraceId};
 
 /// How long the end of a request waits for what may still follow it: the last bytes after the end marker, or the reset
 /// that shows that a client had closed and not half-closed.
 const LINGER: Duration = Duration::from_millis(250);
+/// A longer request body is taken to hold a prompt, so that little is held back while that is in doubt.
+const MAX_PROMPTLESS: usize = 16 << 10;
 
 /// Where and when a request's first byte was seen.
 #[derive(Clone, Copy)]
@@ -29,15 +34,21 @@ pub(super) struct Origin {
 
 pub(super) struct RequestFacts {
     pub(super) route: &'static Route,
+    /// Where the path names it.
+    pub(super) model: Option<Arc<str>>,
     pub(super) caller: Option<(TraceId, ParentSpan)>,
+    pub(super) coding: Option<Coding>,
 }
 
 pub(super) struct ResponseFacts {
     pub(super) status: u16,
     /// In lower case, without parameters.
     pub(super) media_type: String,
-    pub(super) compressed: bool,
+    pub(super) has_length: bool,
+    pub(super) coding: Option<Coding>,
     pub(super) provider: Option<Provider>,
+    pub(super) ruled_out: Option<Provider>,
+    pub(super) usage: Option<Usage>,
 }
 
 /// Why nothing more will be seen of an exchange.
@@ -54,14 +65,14 @@ pub(super) enum Ending {
 }
 
 pub(super) struct Exchange {
-    id: RequestId,
+    teller: Teller,
     pid: Pid,
-    dialect: &'static dyn Dialect,
-    /// The time of the last event, which no later one may precede.
-    latest: Timestamp,
-    /// The request's body, until the parameters have been told.
-    question: Option<Skim>,
+    route: &'static Route,
+    model_in_path: Option<Arc<str>>,
+    /// Until the parameters have been told.
+    question: Option<RequestBody>,
     asked_for_stream: bool,
+    usage_in_head: Option<Usage>,
     body: Body,
     answer: Answer,
     last_write: Timestamp,
@@ -74,8 +85,7 @@ pub(super) struct Exchange {
 
 enum Body {
     Awaited,
-    Events(EventStream),
-    Document(Skim),
+    Readable(ResponseBody),
     /// The body of an HTTP error, which may quote the prompt.
     Refusal,
     Compressed {
@@ -97,17 +107,22 @@ impl Exchange {
             operation: facts.route.operation,
             trace: outbox.new_span(facts.caller),
         };
-        outbox.event(id, start, RequestEventKind::Started(Box::new(head)));
-        let dialect = facts.route.dialect;
+        let mut teller = Teller::new(id);
+        if facts.route.proof == Proof::Path {
+            teller.release(outbox);
+        }
+        teller.tell(start, RequestEventKind::Started(Box::new(head)), outbox);
+        teller.not_before(origin.read);
         let mut answer = Answer::new(facts.route.operation);
         answer.is_tapped = outbox.text_filter.as_ref().is_some_and(|filter| filter.wants_server(origin.pid));
         Some(Box::new(Self {
-            id,
+            teller,
             pid: origin.pid,
-            dialect,
-            latest: origin.read,
-            question: Some(Skim::new(dialect.request_members())),
+            route: facts.route,
+            model_in_path: facts.model,
+            question: Some(RequestBody::new(facts.coding)),
             asked_for_stream: false,
+            usage_in_head: None,
             body: Body::Awaited,
             answer,
             last_write: origin.read,
@@ -118,19 +133,45 @@ impl Exchange {
         }))
     }
 
+    /// Whether nothing has shown yet that the request runs a model, so that nothing has been told of it.
+    pub(super) fn is_unproven(&self) -> bool {
+        self.teller.is_holding()
+    }
+
     pub(super) fn read_request_body(&mut self, bytes: &[u8], outbox: &mut Outbox) {
-        if let Some(question) = &mut self.question {
-            question.feed(bytes);
-            self.tap_body(Text::Request, bytes, outbox);
+        let Self { question: Some(question), teller, route, answer, .. } = self else { return };
+        let read = question.read(bytes, |plain, length| {
+            if route.proof == Proof::Stream {
+                return;
+            }
+            if length > MAX_PROMPTLESS {
+                teller.release(outbox);
+            }
+            if answer.is_tapped {
+                teller.text(Text::Request(Api(route), plain.to_vec()), outbox);
+            }
+        });
+        match read {
+            Ok(()) => {}
+            Err(Fault::Compressed) => self.miss_request_body(self.teller.latest(), outbox),
+            Err(fault) => {
+                self.teller.fault(fault, outbox);
+                self.end_request_body(self.teller.latest(), outbox);
+            }
         }
     }
 
     /// Tells the parameters that have been seen. A body that is not JSON has none, and is for the server to refuse.
     pub(super) fn end_request_body(&mut self, at: Timestamp, outbox: &mut Outbox) {
-        let Some(question) = self.question.take() else { return };
-        let parameters = self.dialect.read_request(&question.into_settled_members()).unwrap_or_default();
+        let Some((question, is_whole)) = self.question.take().map(RequestBody::into_question) else { return };
+        if self.route.proof == Proof::Prompt && (question.has_prompt || !is_whole) {
+            self.teller.release(outbox);
+        }
+        let mut parameters = question.parameters;
+        parameters.model = self.model_in_path.take().or(parameters.model);
+        parameters.stream = parameters.stream.or((self.route.streams && is_whole).then_some(true));
         self.asked_for_stream = parameters.stream == Some(true);
-        self.answer.expect_choices(parameters.choices.unwrap_or(1));
+        self.answer.expect_choices(parameters.choices.unwrap_or(1), is_whole);
         let model = parameters.model.as_deref();
         self.answer.is_tapped &= outbox.text_filter.as_ref().is_some_and(|filter| filter.wants_model(self.pid, model));
         self.tell(at, RequestEventKind::Asked(Box::new(parameters)), outbox);
@@ -138,7 +179,7 @@ impl Exchange {
 
     pub(super) fn miss_request_body(&mut self, at: Timestamp, outbox: &mut Outbox) {
         if self.question.is_some() {
-            outbox.fault(Fault::ParametersUnread);
+            self.teller.fault(Fault::ParametersUnread, outbox);
             self.end_request_body(at, outbox);
         }
     }
@@ -160,55 +201,46 @@ impl Exchange {
     }
 
     pub(super) fn respond(&mut self, facts: &ResponseFacts, outbox: &mut Outbox) {
-        self.end_request_body(self.latest, outbox);
+        self.end_request_body(self.teller.latest(), outbox);
         let succeeded = (200..300).contains(&facts.status);
-        let streamed = succeeded
-            && (facts.media_type == "text/event-stream"
-                || (self.asked_for_stream && !facts.media_type.ends_with("json")));
-        self.body = if !succeeded {
-            Body::Refusal
-        } else if facts.compressed {
-            outbox.fault(Fault::Compressed);
-            Body::Compressed { streamed }
-        } else if streamed {
-            Body::Events(EventStream::new(self.dialect.event_members()))
-        } else {
-            Body::Document(Skim::new(self.dialect.reply_members()))
+        if succeeded && Layout::labelled(facts) != Layout::Document {
+            self.teller.release(outbox);
+        }
+        if self.is_unproven() {
+            return;
+        }
+        let layout = Layout::of(facts, self.route, self.asked_for_stream);
+        let streamed = succeeded && layout != Layout::Document;
+        self.body = match succeeded.then(|| ResponseBody::new(self.route, layout, facts.coding)) {
+            None => Body::Refusal,
+            Some(Ok(body)) => Body::Readable(body),
+            Some(Err(fault)) => {
+                outbox.fault(fault);
+                Body::Compressed { streamed }
+            }
         };
         self.tell(self.last_write, RequestEventKind::Responded { status: facts.status, streamed }, outbox);
-        self.answer.identify(|| facts.provider, || None, || None);
+        (self.answer.is_streamed, self.answer.ruled_out) = (streamed, facts.ruled_out);
+        self.usage_in_head = facts.usage.filter(|_| succeeded);
+        self.answer.identify(|| self.route.provider.or(facts.provider), || None, || None);
         self.pass_on_news(outbox);
     }
 
-    pub(super) fn read_response_body(&mut self, mut bytes: &[u8], outbox: &mut Outbox) -> Result<(), Fault> {
-        if let Body::Document(document) = &mut self.body {
-            document.feed(bytes);
-            self.tap_body(Text::Reply, bytes, outbox);
-        }
-        while let Body::Events(events) = &mut self.body
-            && !self.answer.is_closed()
-            && let Some(event) = events.next(&mut bytes)?
-        {
-            match (event.kind, event.data.trim_ascii()) {
-                (EventKind::Error, _) => self.answer.fail(),
-                (EventKind::Ping, _) | (_, b"") => {}
-                (EventKind::Message, data) => self.dialect.read_event(data, &mut self.answer)?,
-            }
-            self.pass_on_news(outbox);
-        }
-        Ok(())
+    pub(super) fn read_response_body(&mut self, bytes: &[u8], outbox: &mut Outbox) -> Result<(), Fault> {
+        let Body::Readable(body) = &mut self.body else { return Ok(()) };
+        let read = body.read(bytes, &mut self.answer, |answer| self.teller.pass_on(answer, self.last_write, outbox));
+        self.note_progress();
+        read
     }
 
     pub(super) fn end_response_body(&mut self, outbox: &mut Outbox) -> Result<(), Fault> {
         match &mut self.body {
-            Body::Awaited => {}
-            Body::Events(_) => self.answer.expect_no_more_choices(),
-            Body::Document(document) => self.dialect.read_reply(&document.take_document()?, &mut self.answer)?,
+            Body::Readable(body) => body.end(&mut self.answer)?,
             Body::Refusal => self.answer.fail(),
-            Body::Compressed { .. } => {}
+            Body::Awaited | Body::Compressed { .. } => self.answer.close(),
         }
-        if !matches!(self.body, Body::Events(_)) || self.answer.is_whole() {
-            self.answer.close();
+        if let Some(usage) = self.usage_in_head {
+            self.answer.read_usage(usage);
         }
         self.pass_on_news(outbox);
         Ok(())
@@ -216,7 +248,7 @@ impl Exchange {
 
     /// Whether a body that has no stated length stops in mid-document here.
     pub(super) fn is_in_mid_document(&self) -> bool {
-        matches!(&self.body, Body::Document(document) if document.is_unfinished())
+        matches!(&self.body, Body::Readable(body) if body.is_in_mid_document())
     }
 
     /// Whether the server has said its last word, so that whatever follows can change no figure.
@@ -235,16 +267,15 @@ impl Exchange {
     }
 
     pub(super) fn buffered(&self) -> usize {
-        let body = match &self.body {
-            Body::Events(events) => events.buffered(),
-            Body::Document(document) => document.buffered(),
-            _ => 0,
-        };
-        body + self.question.as_ref().map_or(0, Skim::buffered) + self.answer.buffered()
+        let body = if let Body::Readable(body) = &self.body { body.buffered() } else { 0 };
+        let request = self.question.as_ref().map_or(0, RequestBody::buffered);
+        let held_text = if self.is_unproven() && self.answer.is_tapped { MAX_PROMPTLESS } else { 0 };
+        body + request + held_text + self.answer.buffered()
     }
 
     pub(super) fn end(mut self, ending: Ending, outbox: &mut Outbox) {
-        self.end_request_body(self.latest, outbox);
+        outbox.dismiss();
+        self.end_request_body(self.teller.latest(), outbox);
         let (outcome, at) = self.verdict(ending);
         let is_timed = match outcome {
             Outcome::Aborted => true,
@@ -276,25 +307,18 @@ impl Exchange {
         }
     }
 
-    fn tap_body(&self, body: fn(Api, Vec<u8>) -> Text, bytes: &[u8], outbox: &mut Outbox) {
-        if self.answer.is_tapped {
-            outbox.text(self.id, body(Api(self.dialect), bytes.to_vec()));
-        }
+    fn pass_on_news(&mut self, outbox: &mut Outbox) {
+        self.teller.pass_on(&mut self.answer, self.last_write, outbox);
+        self.note_progress();
     }
 
-    fn pass_on_news(&mut self, outbox: &mut Outbox) {
-        self.answer.take_texts().for_each(|text| outbox.text(self.id, text));
+    fn note_progress(&mut self) {
         let at = self.last_write;
-        for news in self.answer.take_news() {
-            self.latest = self.latest.max(at);
-            outbox.event(self.id, self.latest, news);
-        }
         self.whole_at = self.answer.is_whole().then(|| self.whole_at.unwrap_or(at));
         self.closed_at = self.closed_at.or(self.answer.is_closed().then_some(at));
     }
 
     fn tell(&mut self, at: Timestamp, kind: RequestEventKind, outbox: &mut Outbox) {
-        self.latest = self.latest.max(at);
-        outbox.event(self.id, self.latest, kind);
+        self.teller.tell(at, kind, outbox);
     }
 }

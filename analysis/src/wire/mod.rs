@@ -3,12 +3,13 @@
 //! | Layer | Module | Job |
 //! |---|---|---|
 //! | Transport | `http1`, `connection` | Bytes to messages; each response to its request; recovery from loss |
-//! | Framing | `framing` | A body to JSON documents of bounded size |
+//! | Framing | `body`, `framing` | A body, inflated if need be, to JSON documents of bounded size |
 //! | Dialect | `dialect`, `answer` | What a document says of the answer |
 //!
 //! An `exchange` carries one inference request through the last two, and decides how it ended.
 
 mod answer;
+mod body;
 mod connection;
 mod dialect;
 mod exchange;
@@ -17,6 +18,7 @@ mod http1;
 mod outbox;
 mod provider;
 pub mod tap;
+mod teller;
 mod traceparent;
 
 use std::collections::VecDeque;
@@ -79,7 +81,7 @@ pub enum Fault {
     ParametersUnread,
     InvalidHttp,
     InvalidJson,
-    /// A response was compressed, so its tokens could not be seen.
+    /// A response was compressed in a way that could not be undone, so its tokens could not be seen.
     Compressed,
     /// Input went past one of the limits in docs/definitions.md.
     LimitExceeded,

@@ -6,9 +6,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::tap::{Text, TextFilter};
+use super::tap::TextFilter;
 use super::{Fault, MAX_LIVE_REQUESTS, WireOutput};
-use crate::event::{RequestEvent, RequestEventKind};
 use crate::{ConnectionId, ParentSpan, RequestId, SpanId, Timestamp, TraceContext, TraceId};
 
 pub(super) struct Outbox {
@@ -36,7 +35,7 @@ impl Outbox {
         u64::try_from(i128::from(at.as_nanos()) + self.clock_offset).unwrap_or_default()
     }
 
-    /// The id for one more live request, if there is room for it. Its `Ended` event gives the room back.
+    /// The id for one more live request, if there is room for it.
     pub(super) fn admit(&mut self) -> Option<RequestId> {
         if self.live_requests == MAX_LIVE_REQUESTS {
             self.fault(Fault::LimitExceeded);
@@ -56,15 +55,13 @@ impl Outbox {
         }
     }
 
-    pub(super) fn event(&mut self, id: RequestId, at: Timestamp, kind: RequestEventKind) {
-        if matches!(kind, RequestEventKind::Ended(_)) {
-            self.live_requests -= 1;
-        }
-        self.outputs.push_back(WireOutput::Request(RequestEvent { id, at, kind }));
+    /// Gives back the room of a request that has ended, or that turned out to run no model.
+    pub(super) fn dismiss(&mut self) {
+        self.live_requests -= 1;
     }
 
-    pub(super) fn text(&mut self, id: RequestId, text: Text) {
-        self.outputs.push_back(WireOutput::Text(id, text));
+    pub(super) fn push(&mut self, output: WireOutput) {
+        self.outputs.push_back(output);
     }
 
     pub(super) fn mute(&mut self, connection: ConnectionId, received: u64) {

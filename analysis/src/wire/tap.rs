@@ -14,7 +14,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::dialect::Dialect;
+use super::dialect::Route;
 use crate::Pid;
 
 /// Says whose text is wanted. No other is copied.
@@ -44,17 +44,17 @@ impl fmt::Debug for Text {
 
 /// Reads the bodies of one API, on any thread.
 #[derive(Clone, Copy)]
-pub struct Api(pub(super) &'static dyn Dialect);
+pub struct Api(pub(super) &'static Route);
 
 impl Api {
     /// `None` where the request does not show all that the model will read.
     pub fn read_prompt(self, request: &[u8]) -> Option<Prompt> {
-        self.0.read_prompt(request)
+        self.0.dialects.iter().find_map(|dialect| dialect.read_prompt(request))
     }
 
     /// The stretches of generated text, over all choices.
     pub fn read_reply_texts(self, reply: &[u8]) -> Option<Vec<String>> {
-        self.0.read_reply_texts(reply)
+        self.0.dialect_of(reply).read_reply_texts(reply)
     }
 }
 

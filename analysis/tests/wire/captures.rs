@@ -1,4 +1,4 @@
-//! Traffic recorded from real servers.
+//! Traffic recorded from real servers, and in the folders that end in `-written`, written from their source.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -112,13 +112,27 @@ fn every_capture_gives_its_expected_figures_and_no_fault() {
 }
 
 #[test]
-fn every_reply_that_holds_output_names_its_provider_model_and_id() {
+fn every_reply_that_holds_output_names_its_provider_unless_nothing_shows_it() {
+    let shows_nothing = |name: &str| {
+        let is_bare = name.contains("/messages_") || (name.contains("/responses_") && !name.starts_with("vllm"));
+        (is_bare && !name.starts_with("llama"))
+            || ["tabby-written/chat_stream_upstream_error", "triton-written/chat_stream"].contains(&name)
+    };
     for name in names() {
         let server = name.split(['/', '-']).next().unwrap();
-        let server = if server == "llama" { "llama.cpp" } else { server };
+        let server = Some(if server == "llama" { "llama.cpp" } else { server }).filter(|_| !shows_nothing(&name));
         for request in play(&name).requests.iter().filter(|request| request.output_tokens.is_some()) {
-            assert_eq!(request.series.provider.as_deref(), Some(server), "{name}");
-            assert!(request.series.response_model.is_some() && request.response_id.is_some(), "{name}");
+            assert_eq!(request.series.provider.as_deref(), server, "{name}");
+        }
+    }
+}
+
+#[test]
+fn every_recorded_reply_on_a_standard_route_names_its_model_and_id() {
+    for name in names().iter().filter(|name| !name.contains("-written/")) {
+        for request in play(name).requests.iter().filter(|it| it.output_tokens.is_some()) {
+            let is_named = request.series.response_model.is_some() && request.response_id.is_some();
+            assert!(is_named || !request.head.route.starts_with("/v1/"), "{name}");
         }
     }
 }

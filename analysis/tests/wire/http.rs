@@ -26,8 +26,14 @@ fn routes_match_under_a_prefix_and_with_a_query_and_export_neither() {
 
 #[test]
 fn look_alike_routes_give_no_record() {
-    let posts =
-        ["/completions", "/v1/chat/completions/render", "/tokenize?next=/v1/completions"].map(|it| post(it, "{}"));
+    let posts = [
+        "/key/generate",
+        "/v1/messages/count_tokens",
+        "/v2/models/m/infer",
+        "/v1/chat/completions/render",
+        "/tokenize?next=/v1/completions",
+    ]
+    .map(|it| post(it, "{}"));
     for request in posts.into_iter().chain([format!("OPTIONS {CHAT} HTTP/1.1\r\n\r\n")]) {
         let mut probe = Probe::new();
         probe.read(request).write(response(200, REPLY));
@@ -150,11 +156,11 @@ fn reply_that_is_not_json_is_incomplete() {
 }
 
 #[test]
-fn compressed_response_is_timed_and_its_counts_are_unknown() {
+fn response_in_an_unknown_coding_is_timed_and_its_counts_are_unknown() {
     for (media_type, outcome) in [("text/event-stream", Outcome::Incomplete), ("application/json", Outcome::Ok)] {
         let mut probe = Probe::new();
         probe.read(post(CHAT, "{}"));
-        probe.write(STREAM_HEAD.replace("text/event-stream", &format!("{media_type}\r\nContent-Encoding: gzip")));
+        probe.write(STREAM_HEAD.replace("text/event-stream", &format!("{media_type}\r\nContent-Encoding: br")));
         let request = probe.at(10).write(chunk(b"\x1f\x8b\x08\x00")).at(50).write(LAST_CHUNK).request();
         assert_eq!((request.outcome, millis(request.duration)), (outcome, Some(50.0)));
         assert_eq!((request.ttft, request.input_tokens, request.output_tokens), (None, None, None));

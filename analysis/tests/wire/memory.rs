@@ -144,7 +144,7 @@ fn hour_long_stream_holds_little() {
     let (mut probe, token) = (Probe::streaming(), event(TOKEN));
     let heap = measure(|| {
         for count in 0..72_000 {
-            probe.at(50.0 * f64::from(count) + f64::from(count * 37 % 400) / 10.0).write(&token);
+            probe.at(50.0 * f64::from(count) + f64::from(count * 37 % 400) / 10.0).write(&token).tick_analyzer();
             probe.events.clear();
             probe.gaps.clear();
         }

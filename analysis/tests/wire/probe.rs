@@ -87,6 +87,12 @@ impl Probe {
         self.collect()
     }
 
+    /// Lets the analyzer settle the steps that it holds tokens for.
+    pub(crate) fn tick_analyzer(&mut self) -> &mut Self {
+        self.analyzer.iter_mut().for_each(|analyzer| analyzer.handle_event(&Event::Tick(self.now)));
+        self.collect()
+    }
+
     pub(crate) fn read(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
         self.read_part(bytes.as_ref(), bytes.as_ref().len(), None)
     }

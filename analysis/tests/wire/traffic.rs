@@ -81,7 +81,9 @@ impl Probe {
         self.at(100_000).tick().read(post(CHAT, ASK_STREAM)).at(100_001).write(STREAM_HEAD);
         let (requests, faults) = (self.requests.len(), self.faults.len());
         self.at(100_200).event(TOKEN).at(100_210).event(TOKEN).event(FINISH).done();
-        let [request] = &self.requests[requests..] else { panic!("{:#?}", self.requests) };
+        // One that ended while this was live may have waited for its steps until now.
+        let mut new = self.requests[requests..].iter().filter(|it| it.start.as_nanos() == 100_000_000_000);
+        let (Some(request), None) = (new.next(), new.next()) else { panic!("{:#?}", self.requests) };
         assert_eq!((request.outcome, request.output_tokens), (Outcome::Ok, estimated(2)));
         assert_eq!([request.ttft, request.tpot, request.duration].map(millis), [200.0, 10.0, 210.0].map(Some));
         assert_eq!(self.faults.len(), faults);

@@ -103,10 +103,13 @@ impl Connection {
         if facts.status < 200 && !leaves_http {
             return Ok(());
         }
-        match self.answering() {
-            Some(exchange) => exchange.respond(&facts, outbox),
-            None => self.wants_mute = true,
+        if let Some(exchange) = self.answering() {
+            exchange.respond(&facts, outbox);
         }
+        if let Some(exchange) = self.pending[0].exchange.take_if(|exchange| exchange.is_unproven()) {
+            exchange.end(Ending::ByServer(at), outbox);
+        }
+        self.wants_mute |= self.answering().is_none();
         if leaves_http {
             self.end_response(at, outbox);
             self.miss_responses(Fault::NotHttp, outbox);

@@ -9,13 +9,19 @@ use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::event::MAX_CHOICES;
+use crate::event::{Content, MAX_CHOICES};
 use crate::wire::Fault;
+use crate::wire::answer::{MAX_REASON, Output};
 
 /// The error says nothing more, since `serde_json`'s own quotes the input.
 pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, Fault> {
     let json = str::from_utf8(json.trim_ascii()).ok().filter(|json| json.starts_with('{'));
     json.and_then(|json| serde_json::from_str(json).ok()).ok_or(Fault::InvalidJson)
+}
+
+/// An object, or an array that has one for each choice.
+pub(super) fn parse_each<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<Few<T>, Fault> {
+    Member(str::from_utf8(json.trim_ascii()).ok()).each().ok_or(Fault::InvalidJson)
 }
 
 /// A member as it was written. Servers disagree on types, so one of an unexpected type reads as absent.
@@ -55,6 +61,40 @@ impl<'a> Member<'a> {
         }
     }
 
+    /// Whether it is an object, or a string or an array that is not empty. Skimming may have emptied an object.
+    pub(super) fn is_given(self) -> bool {
+        self.is_object() || self.is_filled()
+    }
+
+    /// Costs nothing where it is absent or `null`.
+    pub(super) fn object<T: Deserialize<'a>>(self) -> Option<T> {
+        self.is_object().then(|| self.parse()).flatten()
+    }
+
+    /// An object, or the items of an array.
+    pub(super) fn each<T: Deserialize<'a>>(self) -> Option<Few<T>> {
+        if self.0?.starts_with('[') { self.parse() } else { self.object().map(Few::one) }
+    }
+
+    /// What an event shows by having this as its text.
+    pub(super) fn output(self, content: Content) -> Output {
+        match self.word() {
+            Some("") => Output::EmptyText,
+            Some(_) => Output::Text(content),
+            None => Output::Nothing,
+        }
+    }
+
+    /// In OpenAI's word, where it has one for the same thing.
+    pub(super) fn finish_reason(self) -> Option<Arc<str>> {
+        match self.word()? {
+            "eos" | "eos_token" | "end_turn" | "stop_sequence" | "word" => Some("stop".into()),
+            "limit" | "max_tokens" | "max_output_tokens" => Some("length".into()),
+            "tool_use" => Some("tool_calls".into()),
+            _ => self.name(MAX_REASON),
+        }
+    }
+
     /// A number or a boolean.
     pub(super) fn scalar<T: FromStr>(self) -> Option<T> {
         self.0?.parse().ok()
@@ -91,6 +131,10 @@ pub(super) struct Few<T> {
 }
 
 impl<T> Few<T> {
+    pub(super) fn one(item: T) -> Self {
+        Self { first: Some(item), rest: Vec::new() }
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         self.first.iter().chain(&self.rest)
     }

@@ -1,13 +1,15 @@
-//! OpenAI's chat completions, completions and embeddings, with what vLLM, SGLang, llama.cpp and Ollama add to them.
+//! OpenAI's chat completions, completions and embeddings, with what each server adds to them.
 
 use serde::Deserialize;
 
 use super::Dialect;
 use super::json::{Few, Member, parse_object};
+use super::llama_cpp::Timings;
 use super::openai_text::{self, Message};
-use crate::event::{Content, Parameters, Usage};
+use super::speculation::{self, with_speculation};
+use crate::event::{Content, Usage};
 use crate::wire::Fault;
-use crate::wire::answer::{Answer, ChoiceEvent, MAX_NAME, MAX_REASON, Output};
+use crate::wire::answer::{Answer, ChoiceEvent, MAX_NAME, Output};
 use crate::wire::framing::Members;
 use crate::wire::provider::Provider;
 use crate::wire::tap::Prompt;
@@ -17,21 +19,18 @@ pub(super) struct OpenAi;
 /// The members of [`Reply`] and of all that it holds, but for the text, and then `$more`.
 macro_rules! reply_members {
     ($($more:literal),*) => {
-        &[
+        with_speculation![
             "id", "model", "object", "error", "system_fingerprint", "kv_transfer_params",
             "choices", "index", "finish_reason", "matched_stop", "avg_decoded_tokens_per_iter",
             "usage", "prompt_tokens", "completion_tokens", "prompt_tokens_details", "completion_tokens_details",
             "cached_tokens", "reasoning_tokens", "timings", "cache_n", "prompt_n", "predicted_n",
+            "draft_n", "draft_n_accepted", "metrics", "speculative_decoding", "sglext", "spec_tokens_details", "nvext",
             $($more),*
         ]
     };
 }
 
 impl Dialect for OpenAi {
-    fn request_members(&self) -> Members {
-        &["model", "stream", "max_tokens", "max_completion_tokens", "n", "temperature", "top_p"]
-    }
-
     fn event_members(&self) -> Members {
         reply_members![
             "text",
@@ -55,18 +54,8 @@ impl Dialect for OpenAi {
         reply_members![]
     }
 
-    fn read_request(&self, json: &[u8]) -> Result<Parameters, Fault> {
-        let request: Request = parse_object(json)?;
-        let finite = |number: &f64| number.is_finite();
-        Ok(Parameters {
-            model: request.model.name(MAX_NAME),
-            stream: request.stream.scalar(),
-            max_tokens: request.max_completion_tokens.scalar().or(request.max_tokens.scalar()),
-            choices: request.n.scalar(),
-            temperature: request.temperature.scalar().filter(finite),
-            top_p: request.top_p.scalar().filter(finite),
-            structured_output: false,
-        })
+    fn recognises(&self, json: &[u8]) -> bool {
+        parse_object(json).is_ok_and(|reply: Reply| reply.choices.is_some())
     }
 
     fn read_event(&self, data: &[u8], answer: &mut Answer) -> Result<(), Fault> {
@@ -88,15 +77,16 @@ impl Dialect for OpenAi {
             answer.read_choice(ChoiceEvent {
                 index,
                 output,
-                token_ids: choice.token_ids.items(),
-                finish_reason: choice.finish_reason.name(MAX_REASON),
+                tokens: choice.token_ids.items(),
+                finish_reason: choice.finish_reason.finish_reason(),
                 usage: usage.filter(|_| is_single),
+                counts_alone: answer.is(Provider::streams_counts_by_choice),
             })?;
         }
         if let Some(usage) = usage.filter(|_| !is_single) {
             answer.read_usage(usage);
         }
-        Ok(())
+        event.tell_speculation(answer)
     }
 
     fn read_reply(&self, json: &[u8], answer: &mut Answer) -> Result<(), Fault> {
@@ -107,14 +97,14 @@ impl Dialect for OpenAi {
         for (place, choice) in (0..).zip(reply.choices()) {
             answer.read_choice(ChoiceEvent {
                 index: choice.index.scalar().unwrap_or(place),
-                finish_reason: choice.finish_reason.name(MAX_REASON),
+                finish_reason: choice.finish_reason.finish_reason(),
                 ..ChoiceEvent::default()
             })?;
         }
         if let Some(usage) = reply.usage() {
             answer.read_usage(usage);
         }
-        Ok(())
+        reply.tell_speculation(answer)
     }
 
     fn read_prompt(&self, json: &[u8]) -> Option<Prompt> {
@@ -124,18 +114,6 @@ impl Dialect for OpenAi {
     fn read_reply_texts(&self, json: &[u8]) -> Option<Vec<String>> {
         openai_text::reply_texts(json)
     }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, bound(deserialize = "'de: 'a"))]
-struct Request<'a> {
-    model: Member<'a>,
-    stream: Member<'a>,
-    max_tokens: Member<'a>,
-    max_completion_tokens: Member<'a>,
-    n: Member<'a>,
-    temperature: Member<'a>,
-    top_p: Member<'a>,
 }
 
 /// A whole reply, or one event of a stream.
@@ -156,6 +134,10 @@ struct Reply<'a> {
     timings: Option<Timings<'a>>,
     /// llama.cpp's, on role events that are sent while it reads the prompt.
     prompt_progress: Member<'a>,
+    /// vLLM's, SGLang's and Dynamo's, each only if asked for.
+    metrics: Member<'a>,
+    sglext: Member<'a>,
+    nvext: Member<'a>,
 }
 
 #[derive(Default, Deserialize)]
@@ -171,6 +153,7 @@ struct Choice<'a> {
     matched_stop: Member<'a>,
     /// TensorRT-LLM's.
     avg_decoded_tokens_per_iter: Member<'a>,
+    speculative_decoding: Member<'a>,
 }
 
 #[derive(Default, Deserialize)]
@@ -191,13 +174,12 @@ struct Details<'a> {
     reasoning_tokens: Member<'a>,
 }
 
+/// vLLM's `metrics`, or SGLang's `sglext`.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
-struct Timings<'a> {
-    cache_n: Member<'a>,
-    /// Without the cached tokens.
-    prompt_n: Member<'a>,
-    predicted_n: Member<'a>,
+struct Extension<'a> {
+    speculative_decoding: Member<'a>,
+    spec_tokens_details: Member<'a>,
 }
 
 impl<'a> Reply<'a> {
@@ -208,7 +190,7 @@ impl<'a> Reply<'a> {
     /// Tells who is answering, and whether there is more to read: an error has no choices and no true counts.
     fn introduce(&self, answer: &mut Answer) -> bool {
         answer.identify(|| self.provider(), || self.model.name(MAX_NAME), || self.id.name(MAX_NAME));
-        let failed = self.error.is_object() || self.error.is_filled() || self.object.word() == Some("error");
+        let failed = self.error.is_given() || self.object.word() == Some("error");
         if failed {
             answer.fail();
         }
@@ -219,9 +201,11 @@ impl<'a> Reply<'a> {
         let in_choice = |member: fn(&Choice<'a>) -> Member<'a>| self.choices().any(|it| member(it).is_present());
         if let Some(provider) = self.system_fingerprint.word().and_then(Provider::from_fingerprint) {
             Some(provider)
-        } else if self.timings.as_ref().is_some_and(|timings| timings.predicted_n.is_present()) {
+        } else if self.timings.as_ref().is_some_and(|timings| timings.usage().output.is_some()) {
             Some(Provider::LlamaCpp)
-        } else if in_choice(|choice| choice.matched_stop) {
+        } else if self.nvext.is_present() {
+            Some(Provider::Dynamo)
+        } else if self.sglext.is_present() || in_choice(|choice| choice.matched_stop) {
             Some(Provider::Sglang)
         } else if in_choice(|choice| choice.avg_decoded_tokens_per_iter) {
             Some(Provider::TensorRtLlm)
@@ -236,31 +220,30 @@ impl<'a> Reply<'a> {
     }
 
     fn usage(&self) -> Option<Usage> {
-        let usage = match (&self.usage, &self.timings) {
-            (Some(counts), _) => {
-                let reasoning = counts.completion_tokens_details.unwrap_or_default().reasoning_tokens;
-                Usage {
-                    input: counts.prompt_tokens.scalar(),
-                    cached_input: counts.prompt_tokens_details.unwrap_or_default().cached_tokens.scalar(),
-                    output: counts.completion_tokens.scalar(),
-                    reasoning: reasoning.scalar().or(counts.reasoning_tokens.scalar()),
-                    speculation: None,
-                }
-            }
-            (None, Some(timings)) => {
-                let cached = timings.cache_n.scalar::<u64>();
-                Usage {
-                    input: cached.and_then(|cached| cached.checked_add(timings.prompt_n.scalar()?)),
-                    cached_input: cached,
-                    output: timings.predicted_n.scalar(),
-                    reasoning: None,
-                    speculation: None,
-                }
-            }
-            (None, None) => return None,
+        let timed = self.timings.as_ref().map(Timings::usage).unwrap_or_default();
+        let Some(counts) = &self.usage else { return timed.unless_blank() };
+        let reasoning = counts.completion_tokens_details.unwrap_or_default().reasoning_tokens;
+        let usage = Usage {
+            input: counts.prompt_tokens.scalar(),
+            cached_input: counts.prompt_tokens_details.unwrap_or_default().cached_tokens.scalar(),
+            output: counts.completion_tokens.scalar(),
+            reasoning: reasoning.scalar().or(counts.reasoning_tokens.scalar()),
+            speculation: timed.speculation,
         };
-        // Some servers fill the object with zeros where they have nothing to say.
-        (usage.input > Some(0) || usage.output > Some(0)).then_some(usage)
+        usage.unless_blank()
+    }
+
+    /// These counts come apart from the usage, and some without it.
+    fn tell_speculation(&self, answer: &mut Answer) -> Result<(), Fault> {
+        let [metrics, sglext] = [self.metrics, self.sglext].map(|it| it.object::<Extension>().unwrap_or_default());
+        let of_reply = [metrics.speculative_decoding, sglext.spec_tokens_details].map(|counts| (0, counts));
+        let of_choices = self.choices().map(|choice| (choice.index.scalar().unwrap_or(0), choice.speculative_decoding));
+        for (choice, counts) in of_reply.into_iter().chain(of_choices) {
+            if let Some(speculation) = speculation::read(counts) {
+                answer.read_speculation(choice, speculation)?;
+            }
+        }
+        Ok(())
     }
 }
 

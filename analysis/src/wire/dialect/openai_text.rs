@@ -1,6 +1,9 @@
 //! The user text in OpenAI's requests and replies, for the [tap](crate::wire::tap).
 
+use std::collections::HashMap;
+
 use serde::Deserialize;
+use serde_json::json;
 
 use super::json::{Member, parse_object};
 use crate::wire::tap::Prompt;
@@ -94,4 +97,30 @@ impl<'a> Message<'a> {
         let calls = functions.flat_map(|function| [function.name, function.arguments]);
         [reasoning, text, self.content, self.refusal].into_iter().chain(calls)
     }
+}
+
+/// The same conversation as a chat request, for an API that servers translate into one. `None` unless it is all text.
+pub(super) fn chat_prompt(system: Member<'_>, messages: Member<'_>) -> Option<Prompt> {
+    #[derive(Deserialize)]
+    struct Turn<'a> {
+        role: String,
+        #[serde(borrow)]
+        content: Member<'a>,
+    }
+    let turn = |role: &str, content| Turn { role: role.to_owned(), content };
+    let turns = if messages.is_string() { vec![turn("user", messages)] } else { messages.parse()? };
+    let turns = system.is_filled().then(|| turn("system", system)).into_iter().chain(turns);
+    let messages: Option<Vec<_>> =
+        turns.map(|turn| Some(json!({"role": turn.role, "content": only_text(turn.content)?}))).collect();
+    Some(Prompt::Chat(json!({"messages": messages?}).to_string()))
+}
+
+/// A string, or a single part that is text. Servers differ in how they join several.
+fn only_text(content: Member<'_>) -> Option<String> {
+    content.parse().or_else(|| content.parse::<[Choice; 1]>()?[0].text.parse())
+}
+
+/// The member of a request that has this name.
+pub(super) fn member<'a>(json: &'a [u8], name: &str) -> Option<Member<'a>> {
+    parse_object::<HashMap<String, Member>>(json).ok()?.remove(name)
 }

@@ -12,10 +12,12 @@ use crate::wire::Fault;
 /// Room for the longest name that is exported, even if each of its bytes is written as an escape.
 const MAX_STRING: usize = 2 << 10;
 const MAX_KEPT: usize = 256 << 10;
+const PLACEHOLDER: &[u8] = br#""_""#;
 /// A surrogate pair, the longest spelling of one character.
 const LONGEST_ESCAPE: usize = 12;
 
-/// The names of the members to keep.
+/// The names of the members to keep. After a name, `?` says that of a string or an array it is enough to know whether
+/// it is empty: one that is not becomes a placeholder.
 pub(in crate::wire) type Members = &'static [&'static str];
 
 pub(in crate::wire) struct Skim {
@@ -25,6 +27,8 @@ pub(in crate::wire) struct Skim {
     depth: u64,
     /// The depth of the member that is being dropped.
     dropping: Option<u64>,
+    /// The depth of a member with a `?`, and where its value begins, until that is seen to be empty or not.
+    glimpse: Option<(u64, usize)>,
     string: Option<InString>,
     /// Where the latest kept string begins.
     string_start: usize,
@@ -40,7 +44,16 @@ enum InString {
 
 impl Skim {
     pub(in crate::wire) fn new(wanted: Members) -> Self {
-        Self { wanted, kept: Vec::new(), depth: 0, dropping: None, string: None, string_start: 0, settled: 0 }
+        Self {
+            wanted,
+            kept: Vec::new(),
+            depth: 0,
+            dropping: None,
+            glimpse: None,
+            string: None,
+            string_start: 0,
+            settled: 0,
+        }
     }
 
     /// Whether a string of this length, as written and without its quotes, could be what is left of a longer one.
@@ -56,6 +69,7 @@ impl Skim {
                 (None, None) => self.keep(bytes[0]),
             };
             bytes = &bytes[used..];
+            self.end_glimpse();
         }
     }
 
@@ -94,15 +108,38 @@ impl Skim {
                 if let Some([b'"', name @ .., b'"']) = self.kept.get(self.string_start..)
                     && !self.wanted.iter().any(|wanted| wanted.as_bytes() == name)
                 {
-                    self.kept.truncate(self.string_start);
-                    self.dropping = Some(self.depth);
-                    return 1;
+                    if !self.wanted.iter().any(|wanted| wanted.as_bytes().strip_suffix(b"?") == Some(name)) {
+                        self.kept.truncate(self.string_start);
+                        self.dropping = Some(self.depth);
+                        return 1;
+                    }
+                    self.glimpse.get_or_insert((self.depth, self.kept.len() + 1));
                 }
             }
             _ => {}
         }
         self.kept.push(byte);
         1
+    }
+
+    fn end_glimpse(&mut self) {
+        let Some((depth, start)) = self.glimpse else { return };
+        match self.kept.get(start..) {
+            Some([] | [b'"' | b'[']) => return,
+            Some([b'"', b'"', ..] | [b'[', b']', ..]) => {}
+            Some([b'"' | b'[', ..]) => {
+                self.kept.truncate(start);
+                self.kept.extend_from_slice(PLACEHOLDER);
+                if depth == 1 {
+                    self.settled = self.kept.len();
+                }
+                // Dropping expects a comma before it, and takes the one after.
+                self.kept.push(b',');
+                self.dropping = Some(depth);
+            }
+            _ => {}
+        }
+        self.glimpse = None;
     }
 
     fn settle(&mut self) {

@@ -5,28 +5,13 @@ use std::mem;
 
 use memchr::memchr2;
 
-use super::{Members, Skim};
+use super::gathered::{Gathered, MAX_VERBATIM};
+use super::{EventKind, Members, ServerEvent};
 use crate::wire::Fault;
 
-/// Longer data is skimmed, whether or not it came in one piece, so that the result never depends on the split.
-const MAX_VERBATIM: usize = 16 << 10;
 /// Enough of a line to know its field, and the event types that matter.
 const LINE_OPENING: usize = 32;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
-pub(in crate::wire) struct ServerEvent<'a> {
-    pub(in crate::wire) kind: EventKind,
-    /// With the white space around it, which means nothing to JSON.
-    pub(in crate::wire) data: Cow<'a, [u8]>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(in crate::wire) enum EventKind {
-    #[default]
-    Message,
-    Ping,
-    Error,
-}
 
 pub(in crate::wire) struct EventStream {
     wanted: Members,
@@ -36,13 +21,7 @@ pub(in crate::wire) struct EventStream {
     opening: Vec<u8>,
     in_data_line: bool,
     kind: EventKind,
-    data: Data,
-}
-
-enum Data {
-    Absent,
-    Verbatim(Vec<u8>),
-    Skimmed(Box<Skim>),
+    data: Option<Gathered>,
 }
 
 impl EventStream {
@@ -55,7 +34,7 @@ impl EventStream {
             opening: Vec::new(),
             in_data_line: false,
             kind: EventKind::Message,
-            data: Data::Absent,
+            data: None,
         }
     }
 
@@ -84,18 +63,14 @@ impl EventStream {
     }
 
     pub(in crate::wire) fn buffered(&self) -> usize {
-        match &self.data {
-            Data::Absent => 0,
-            Data::Verbatim(data) => data.capacity(),
-            Data::Skimmed(skim) => skim.buffered(),
-        }
+        self.data.as_ref().map_or(0, Gathered::buffered)
     }
 
     /// The usual case, which needs no copy: one data line and its blank line in the same write.
     fn whole_event<'a>(&self, line: &'a [u8], rest: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
         let data = line.strip_prefix(b"data:").filter(|data| data.len() <= MAX_VERBATIM)?;
         let rest = rest.strip_prefix(b"\n\n").or_else(|| rest.strip_prefix(b"\r\n\r\n"))?;
-        (self.opening.is_empty() && matches!(self.data, Data::Absent)).then_some((data, rest))
+        (self.opening.is_empty() && self.data.is_none()).then_some((data, rest))
     }
 
     fn dispatch<'a>(&mut self, data: Cow<'a, [u8]>) -> ServerEvent<'a> {
@@ -113,27 +88,13 @@ impl EventStream {
             } else if self.opening == b"data:" {
                 self.in_data_line = true;
                 self.opening.clear();
-                match self.data {
-                    Data::Absent => self.data = Data::Verbatim(Vec::new()),
-                    _ => self.extend_data(b"\n"),
+                match &mut self.data {
+                    None => self.data = Some(Gathered::default()),
+                    Some(data) => data.extend(b"\n", self.wanted),
                 }
             }
         }
-        self.extend_data(piece);
-    }
-
-    fn extend_data(&mut self, piece: &[u8]) {
-        match &mut self.data {
-            Data::Absent => {}
-            Data::Verbatim(data) if data.len() + piece.len() <= MAX_VERBATIM => data.extend_from_slice(piece),
-            Data::Verbatim(data) => {
-                let mut skim = Box::new(Skim::new(self.wanted));
-                skim.feed(data);
-                skim.feed(piece);
-                self.data = Data::Skimmed(skim);
-            }
-            Data::Skimmed(skim) => skim.feed(piece),
-        }
+        self.data.get_or_insert_default().extend(piece, self.wanted);
     }
 
     /// Gives the event's data, if the line was the blank one that ends it.
@@ -151,13 +112,9 @@ impl EventStream {
         if !is_blank {
             return Ok(None);
         }
-        match mem::replace(&mut self.data, Data::Absent) {
-            Data::Absent => {
-                self.kind = EventKind::Message;
-                Ok(None)
-            }
-            Data::Verbatim(data) => Ok(Some(data)),
-            Data::Skimmed(mut skim) => skim.take_document().map(Some),
+        if self.data.is_none() {
+            self.kind = EventKind::Message;
         }
+        self.data.take().map(Gathered::into_data).transpose()
     }
 }

@@ -6,14 +6,29 @@ use std::mem;
 use httparse::{EMPTY_HEADER, Header, Status};
 
 use super::{BodyLength, MAX_LINE, is_blank};
+use crate::event::Usage;
 use crate::wire::Fault;
-use crate::wire::dialect::Route;
+use crate::wire::dialect::{Proof, Route};
 use crate::wire::exchange::{RequestFacts, ResponseFacts};
+use crate::wire::framing::Coding;
 use crate::wire::provider::Provider;
 use crate::wire::traceparent;
 
-const KEPT_HEADERS: [&str; 6] =
-    ["content-encoding", "content-length", "content-type", "server", "traceparent", "transfer-encoding"];
+const KEPT_HEADERS: [&str; 9] = [
+    "content-encoding",
+    "content-length",
+    "content-type",
+    "server",
+    "traceparent",
+    "transfer-encoding",
+    // SGLang's, in place of a request's `content-encoding`.
+    "x-body-compressed",
+    // TGI's, on a reply that is not streamed.
+    "x-generated-tokens",
+    "x-prompt-tokens",
+];
+/// A longer body that is not JSON, sent to a path that is not known, is a file and no prompt.
+const MAX_UNTYPED_BODY: u64 = 1 << 20;
 const MAX_KEPT_HEADERS: usize = 16;
 const METHODS: [&str; 9] = ["POST ", "GET ", "HEAD ", "OPTIONS ", "PUT ", "DELETE ", "PATCH ", "CONNECT ", "TRACE "];
 
@@ -108,7 +123,7 @@ fn is_kept_header(line: &[u8]) -> Result<bool, Fault> {
 pub(in crate::wire) struct Head(Vec<u8>);
 
 impl Head {
-    /// The facts are absent unless the request is for inference.
+    /// The facts are absent unless the request may be for inference.
     pub(in crate::wire) fn request(&self) -> Result<(Method, BodyLength, Option<RequestFacts>), Fault> {
         let mut headers = [EMPTY_HEADER; MAX_KEPT_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
@@ -118,14 +133,24 @@ impl Head {
             return Err(Fault::InvalidHttp);
         };
         let headers = Headers(request.headers);
-        let facts = Route::find(method, target)
-            .map(|route| RequestFacts { route, caller: headers.only("traceparent").and_then(traceparent::parse) });
+        let length = headers.body_length()?.unwrap_or(BodyLength::Exactly(0));
+        let is_upload = || {
+            matches!(length, BodyLength::Exactly(bytes) if bytes > MAX_UNTYPED_BODY)
+                && !headers.media_type().ends_with("json")
+        };
+        let route = Route::find(method, target).filter(|(route, _)| route.proof != Proof::Stream || !is_upload());
+        let facts = route.map(|(route, model)| RequestFacts {
+            route,
+            model,
+            caller: headers.only("traceparent").and_then(traceparent::parse),
+            coding: headers.coding().or_else(|| Coding::of(headers.list("x-body-compressed"))),
+        });
         let method = match method {
             "HEAD" => Method::Head,
             "CONNECT" => Method::Connect,
             _ => Method::Other,
         };
-        Ok((method, headers.body_length()?.unwrap_or(BodyLength::Exactly(0)), facts))
+        Ok((method, length, facts))
     }
 
     pub(in crate::wire) fn response(&self, method: Method) -> Result<(BodyLength, ResponseFacts), Fault> {
@@ -140,13 +165,17 @@ impl Head {
         } else {
             headers.body_length()?.unwrap_or(BodyLength::UntilClose)
         };
-        let content_type = headers.values("content-type").next().unwrap_or_default();
-        let mut codings = headers.list("content-encoding").chain(headers.list("transfer-encoding"));
+        let count = |name| headers.only(name)?.parse().ok();
+        let usage = Usage { input: count("x-prompt-tokens"), output: count("x-generated-tokens"), ..Usage::default() };
+        let named = headers.values("server").find_map(Provider::from_server_header);
         let facts = ResponseFacts {
             status,
-            media_type: content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase(),
-            compressed: codings.any(|coding| !["identity", "chunked"].iter().any(|it| it.eq_ignore_ascii_case(coding))),
-            provider: headers.values("server").find_map(Provider::from_server_header),
+            media_type: headers.media_type(),
+            has_length: matches!(length, BodyLength::Exactly(_)),
+            coding: headers.coding(),
+            provider: named.or(usage.output.map(|_| Provider::Tgi)),
+            ruled_out: headers.values("server").find_map(Provider::ruled_out_by_server_header),
+            usage: usage.unless_blank(),
         };
         Ok((length, facts))
     }
@@ -168,6 +197,15 @@ impl<'a> Headers<'a> {
 
     fn list(self, name: &str) -> impl Iterator<Item = &'a str> {
         self.values(name).flat_map(|value| value.split(',')).map(str::trim).filter(|item| !item.is_empty())
+    }
+
+    fn media_type(self) -> String {
+        let content_type = self.values("content-type").next().unwrap_or_default();
+        content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+    }
+
+    fn coding(self) -> Option<Coding> {
+        Coding::of(self.list("content-encoding").chain(self.list("transfer-encoding")))
     }
 
     fn body_length(self) -> Result<Option<BodyLength>, Fault> {
