@@ -5,6 +5,7 @@ pub mod client;
 pub mod cuda;
 pub mod http;
 pub mod install;
+pub mod nvml;
 pub mod player;
 mod process;
 pub mod programs;
