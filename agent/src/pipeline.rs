@@ -161,7 +161,12 @@ impl Pipeline {
         }
     }
 
-    fn handle_event(&mut self, event: Event) {
+    fn handle_event(&mut self, mut event: Event) {
+        if let Event::Energy(reading) = &mut event {
+            // NVML's list can be a second old.
+            reading.users.retain(|pid| self.announced.contains(pid) || self.selection.contains(*pid));
+            reading.users.iter().for_each(|&pid| self.announce(pid));
+        }
         match &event {
             Event::Request(RequestEvent { kind: RequestEventKind::Started(head), .. }) => self.announce(head.pid),
             &Event::Gpu(GpuEvent { pid, ref kind }) => {

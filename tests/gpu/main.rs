@@ -1,3 +1,4 @@
 //! The GPU sources, against doubles of NVIDIA's libraries. Every device time here is simulated.
 
+mod nvml;
 mod shim;

@@ -57,7 +57,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     let wanted = Wanted { libc: args.capture == CaptureMode::Uprobes, libcuda: args.gpu.mode.uses_uprobes() };
     let uprobes = Uprobes::attach(probes, Arc::clone(&selection), wanted, &losses)?;
 
-    let gpu = runtime.block_on(GpuSources::start(&args.gpu, &selection, &losses))?;
+    let gpu = runtime.block_on(GpuSources::start(&args.gpu, &selection, &losses, &outputs.meter()))?;
     let server = match args.command.as_slice() {
         [] => None,
         words => Some(Server::start(words, gpu.listens_for_shims().then_some(&args.gpu.shim_socket), &selection)?),

@@ -1,17 +1,20 @@
 //! Where GPU events come from, besides the probes' ring.
 
+pub(crate) mod nvml;
 pub(crate) mod shim;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use opentelemetry::metrics::Meter;
 use tokenprobe_abi::shim::DEFAULT_SOCKET;
 use tokenprobe_analysis::Event;
 use tokenprobe_analysis::gpu::GpuEvent;
 use tokio::sync::mpsc::{self, Receiver};
 use tracing::warn;
 
+use self::nvml::{Monitor, NvmlArgs};
 use self::shim::ShimListener;
 use crate::losses::Losses;
 use crate::target::Selection;
@@ -29,6 +32,9 @@ pub(crate) struct GpuArgs {
     /// Where to listen for shims; a server finds it by the same variable
     #[arg(long, env = "TOKENPROBE_SHIM_SOCKET", default_value = DEFAULT_SOCKET, value_name = "PATH")]
     pub(crate) shim_socket: PathBuf,
+
+    #[command(flatten)]
+    nvml: NvmlArgs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -57,10 +63,16 @@ impl GpuMode {
 pub(crate) struct GpuSources {
     shims: Option<ShimListener>,
     from_shims: Receiver<Vec<GpuEvent>>,
+    nvml: Option<Monitor>,
 }
 
 impl GpuSources {
-    pub(crate) async fn start(args: &GpuArgs, selection: &Arc<Selection>, losses: &Losses) -> Result<Self> {
+    pub(crate) async fn start(
+        args: &GpuArgs,
+        selection: &Arc<Selection>,
+        losses: &Losses,
+        meter: &Meter,
+    ) -> Result<Self> {
         let (sender, from_shims) = mpsc::channel(QUEUE);
         let mut shims = None;
         if args.mode.uses_shim() {
@@ -71,7 +83,9 @@ impl GpuSources {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Self { shims, from_shims })
+        let selection = Arc::clone(selection);
+        let start_nvml = || Monitor::start(&args.nvml, move |pid| selection.contains(pid), meter, losses);
+        Ok(Self { shims, from_shims, nvml: (args.mode != GpuMode::Off).then(start_nvml).transpose()? })
     }
 
     pub(crate) fn listens_for_shims(&self) -> bool {
@@ -80,6 +94,7 @@ impl GpuSources {
 
     /// What has come since the last call.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = Event> {
-        std::iter::from_fn(|| self.from_shims.try_recv().ok()).take(QUEUE).flatten().map(Event::Gpu)
+        let energy = self.nvml.iter().flat_map(Monitor::drain).map(Event::Energy);
+        std::iter::from_fn(|| self.from_shims.try_recv().ok()).take(QUEUE).flatten().map(Event::Gpu).chain(energy)
     }
 }

@@ -9,11 +9,16 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use crate::gpu::nvml::NvmlArgs;
+
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Also examine this server and its descendants; repeatable
     #[arg(long, env = "TOKENPROBE_PID", value_name = "N", value_delimiter = ',')]
     pid: Vec<u32>,
+
+    #[command(flatten)]
+    nvml: NvmlArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -49,7 +54,7 @@ impl Finding {
 }
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode> {
-    let mut sections = vec![("This machine".to_owned(), machine::examine())];
+    let mut sections = vec![("This machine".to_owned(), machine::examine(&args.nvml))];
     sections.extend(args.pid.iter().map(|&pid| (format!("Process {pid}"), process::examine(pid))));
 
     let mut out = std::io::stdout().lock();

@@ -1,4 +1,4 @@
-//! NVML's structures. An interop test holds them against NVIDIA's header.
+//! NVML's structures, written apart from the bindings that the agent uses, so that a slip in either shows.
 
 #[repr(C)]
 pub struct Utilization {
