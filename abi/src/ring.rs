@@ -83,8 +83,8 @@ pub struct CudaHook {
     pub function: u8,
     /// The record is written when the call returns.
     pub waits: u8,
-    /// The record's last argument is the function's eighth rather than its fourth.
-    pub takes_eighth: u8,
+    /// Which of the function's arguments is the record's last, counted from 1: the fourth, or one from the eighth on.
+    pub last_argument: u8,
     pub padding: [u8; 5],
 }
 

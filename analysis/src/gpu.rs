@@ -42,6 +42,7 @@ pub struct Activity {
     pub work: Work,
     /// CUPTI's correlation id: the order of submission within the process. It has holes, and wraps.
     pub order: u32,
+    /// Zero for kernels at the light level.
     pub stream: u32,
     /// When the host submitted it, where a launch callback saw that.
     pub submitted: Option<Timestamp>,
@@ -55,7 +56,8 @@ pub enum Work {
     /// A whole graph.
     Graph { id: u32 },
     /// Kernels, memsets and copies to or within the device, outside any graph. One activity may stand for several that
-    /// ran back to back with no graph or copy to the host submitted between them; `order` is then the first's.
+    /// ran back to back with no graph or copy to the host submitted between them; `order` is then the first's,
+    /// and `ran` starts with the first and lasts as long as they were busy, so it can end a little before the last.
     Kernels { count: u32 },
     /// A copy from device to host, which is how a step's result leaves.
     CopyToHost { bytes: u64 },

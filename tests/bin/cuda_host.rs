@@ -4,7 +4,8 @@
 //! | Command | Answer |
 //! |---|---|
 //! | `load PATH` | Loads a library: libcuda if its name says so, else one that `cupti` can call |
-//! | `init`, `call NAME NUMBER…`, `cupti NAME` | The function's result |
+//! | `init`, `call NAME NUMBER…`, `cupti NAME` | The function's result. `out` is a number to write at |
+//! | `look-up NAME VERSION FLAGS NUMBER…` | The result of what `cuGetProcAddress` gives, as the runtime calls it |
 //! | `stream`, `event`, `capture STREAM KERNELS`, `end-capture STREAM` | A handle |
 //! | `graph GRAPH STREAM DURATION`, `kernels COUNT STREAM DURATION`, `copy BYTES STREAM DURATION`, `last` | The last work |
 //! | `thread COMMAND…` | The command's, from a new thread |
@@ -39,7 +40,10 @@ fn main() {
 
 fn run(line: &str) -> Vec<u64> {
     let (command, rest) = line.split_once(' ').unwrap_or((line, ""));
-    let numbers: Vec<u64> = rest.split(' ').filter_map(|word| word.parse().ok()).collect();
+    let mut out = 0_u64;
+    let out = (&raw mut out).expose_provenance() as u64;
+    let number = |word: &str| if word == "out" { Some(out) } else { word.parse().ok() };
+    let numbers: Vec<u64> = rest.split(' ').filter_map(number).collect();
     let cuda = || CUDA.get().expect("libcuda is loaded");
     let call = |library: &Cuda| {
         // SAFETY: the test passes what the function takes.
@@ -56,6 +60,11 @@ fn run(line: &str) -> Vec<u64> {
         }
         ("init", []) => vec![cuda().init().into()],
         ("call", _) => call(cuda()),
+        ("look-up", &[version, flags, ref arguments @ ..]) => {
+            let name = rest.split(' ').next().unwrap();
+            // SAFETY: the test passes what the function takes.
+            vec![unsafe { cuda().look_up_and_call(name, version, flags, arguments) }.into()]
+        }
         ("cupti", _) => call(CUPTI.get().expect("CUPTI is loaded")),
         ("stream", []) => vec![cuda().stream()],
         ("event", []) => vec![cuda().event()],

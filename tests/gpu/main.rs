@@ -2,3 +2,4 @@
 
 mod nvml;
 mod shim;
+mod uprobes;

@@ -2,6 +2,7 @@
 
 mod jaeger;
 mod llama;
+mod nvidia;
 mod prometheus;
 
 use tokenprobe_tests::Agent;

@@ -107,6 +107,11 @@ impl Agent {
         eventually(&format!("{count} requests"), || Some(self.requests()).filter(|found| found.len() >= count))
     }
 
+    /// As much of the recording as has been written.
+    pub fn recording(&self) -> String {
+        self.read("recording")
+    }
+
     pub fn log(&self) -> String {
         self.read("log")
     }

@@ -9,6 +9,7 @@ use serde_json::json;
 use tokenprobe_tests::install::{CACHE_VARIABLE, cache_dir};
 use tokenprobe_tests::programs::jaeger::Jaeger;
 use tokenprobe_tests::programs::llama::Llama;
+use tokenprobe_tests::programs::nvidia::Nvidia;
 use tokenprobe_tests::programs::prometheus::Prometheus;
 
 use crate::setup;
@@ -49,6 +50,8 @@ enum Suite {
     Jaeger,
     /// Histograms from Prometheus's query API, and promtool's verdict
     Prometheus,
+    /// The shim and the uprobes with NVIDIA's own driver library and CUPTI
+    Nvidia,
 }
 
 impl Suite {
@@ -57,6 +60,7 @@ impl Suite {
         match self {
             Self::Llama => Llama::install().map(drop),
             Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
+            Self::Nvidia => Nvidia::install().map(drop),
             Self::Prometheus => Llama::install().and_then(|_| Prometheus::install()).map(drop),
         }
     }

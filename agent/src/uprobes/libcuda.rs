@@ -1,5 +1,7 @@
 //! `--gpu uprobes`: the libcuda functions that show where a step ends, and what their arguments mean.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use aya::programs::uprobe::UProbeLink;
 use tokenprobe_abi::ring::{CudaHook, CudaRecord};
@@ -26,7 +28,6 @@ enum Hook {
     CopyToHostAsync,
     CopyToHost,
     CopyAsync,
-    CopyBatchAsync,
     EventRecord,
     EventWait,
     StreamWait,
@@ -38,12 +39,12 @@ enum Hook {
 /// Each variant of a function has an address of its own, and which one a program gets depends on how it was built.
 fn hook_of(symbol: &str) -> Option<CudaHook> {
     let per_thread = symbol.strip_suffix("_ptsz").or_else(|| symbol.strip_suffix("_ptds"));
-    let hook = match per_thread.unwrap_or(symbol) {
+    let name = per_thread.unwrap_or(symbol);
+    let hook = match name {
         "cuGraphLaunch" => Hook::GraphLaunch,
         "cuMemcpyDtoHAsync_v2" => Hook::CopyToHostAsync,
         "cuMemcpyDtoH_v2" => Hook::CopyToHost,
-        "cuMemcpyAsync" => Hook::CopyAsync,
-        "cuMemcpyBatchAsync_v2" => Hook::CopyBatchAsync,
+        "cuMemcpyAsync" | "cuMemcpyBatchAsync" | "cuMemcpyBatchAsync_v2" => Hook::CopyAsync,
         "cuEventRecord" | "cuEventRecordWithFlags" => Hook::EventRecord,
         "cuEventSynchronize" => Hook::EventWait,
         "cuStreamSynchronize" => Hook::StreamWait,
@@ -55,26 +56,33 @@ fn hook_of(symbol: &str) -> Option<CudaHook> {
     Some(CudaHook {
         function: hook as u8 | per_thread.map_or(0, |_| PER_THREAD_VARIANT),
         waits: matches!(hook, Hook::CopyToHost | Hook::EventWait | Hook::StreamWait | Hook::ContextWait).into(),
-        takes_eighth: (hook == Hook::CopyBatchAsync).into(),
+        last_argument: match name {
+            "cuMemcpyBatchAsync" => 9,
+            "cuMemcpyBatchAsync_v2" => 8,
+            _ => 4,
+        },
         padding: [0; 5],
     })
 }
 
+/// What there is to probe in this library, by file offset.
+pub(crate) fn hooks(libcuda: &Library) -> Result<BTreeMap<u64, CudaHook>> {
+    let hooks = libcuda.functions(hook_of)?;
+    ensure!(!hooks.is_empty(), "it exports none of the driver's functions");
+    Ok(hooks)
+}
+
 pub(super) fn attach(probes: &mut Probes, pid: Pid, libcuda: &Library) -> Result<Vec<UProbeLink>> {
-    let functions = libcuda.functions(hook_of)?;
-    ensure!(!functions.is_empty(), "it exports none of the driver's functions");
+    let file = libcuda.file();
     let mut links = Vec::new();
-    for (offset, hook) in functions {
+    for (offset, hook) in hooks(libcuda)? {
+        let entry = probes.attach_uprobe(Uprobe::CudaEntered, pid, &file, offset, zerocopy::transmute!(hook))?;
+        // A return probe comes after its entry probe and goes before it. Alone, it would end a wait that was entered
+        // before the probes last stood down, and report one that lasted all that while.
         if hook.waits != 0 {
-            links.push(probes.attach_uprobe(Uprobe::CudaReturned, pid, &libcuda.file(), offset, 0)?);
+            links.push(probes.attach_uprobe(Uprobe::CudaReturned, pid, &file, offset, 0)?);
         }
-        links.push(probes.attach_uprobe(
-            Uprobe::CudaEntered,
-            pid,
-            &libcuda.file(),
-            offset,
-            zerocopy::transmute!(hook),
-        )?);
+        links.push(entry);
     }
     Ok(links)
 }
@@ -92,7 +100,7 @@ pub(crate) fn decode(record: &CudaRecord) -> Option<GpuEvent> {
         Hook::GraphLaunch => Function::GraphLaunch { graph: first, stream: stream(second) },
         Hook::CopyToHostAsync => Function::CopyToHostAsync { bytes: third, stream: stream(last) },
         Hook::CopyToHost => Function::CopyToHost { bytes: third },
-        Hook::CopyAsync | Hook::CopyBatchAsync => Function::CopyAsync { stream: stream(last) },
+        Hook::CopyAsync => Function::CopyAsync { stream: stream(last) },
         Hook::EventRecord => Function::EventRecord { event: first, stream: stream(second) },
         Hook::EventWait => Function::EventWait { event: first },
         Hook::StreamWait => Function::StreamWait { stream: stream(first) },

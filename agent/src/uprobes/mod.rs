@@ -156,8 +156,12 @@ impl Uprobes {
         let mapped = Library::mapped_by(pid).unwrap_or_default();
         let wanted: Vec<_> = mapped.into_iter().filter_map(|library| Some((kind_of(&library)?, library))).collect();
 
-        // Probes on libc stay through an exec: they belong to the file, which the new program is about to map again.
-        process.libraries.retain(|(kind, ..)| *kind == Kind::Libc || !process.has_shim);
+        // Probes stay through an exec: they belong to the file, which the new program may be about to map again.
+        let idle = process.libraries.extract_if(.., |(kind, ..)| *kind == Kind::Libcuda && process.has_shim);
+        for (_, library, links) in idle {
+            drop(links);
+            info!("took the probes off {:?} in process {pid}, whose shim traces", library.path);
+        }
         for (kind, library) in wanted {
             if process.libraries.iter().any(|(_, known, _)| known.identity == library.identity) {
                 continue;

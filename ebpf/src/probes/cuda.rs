@@ -3,6 +3,7 @@
 //! Hooks: libcuda's graph launch, copy, event and wait functions, attached to each selected process by its PID. Only
 //! the waits have a return probe. Kernel launches have no probe: an eager step makes a thousand of them.
 
+use aya_ebpf::helpers::bpf_probe_read_user;
 use aya_ebpf::macros::{map, uprobe, uretprobe};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
@@ -38,8 +39,8 @@ fn cuda_entered(context: ProbeContext) -> u32 {
         returned: 0,
         args: first_args(&context),
     };
-    if hook.takes_eighth != 0 {
-        record.args[3] = eighth_arg(&context);
+    if hook.last_argument >= 8 {
+        record.args[3] = late_arg(&context, hook.last_argument.into());
     }
     if hook.waits == 0 {
         ring::send(&record);
@@ -59,16 +60,21 @@ fn cuda_returned(_: RetProbeContext) -> u32 {
     0
 }
 
-/// The second argument on the stack, above the return address.
+/// Six arguments have registers, and the rest lie above the return address.
 #[cfg(bpf_target_arch = "x86_64")]
 #[inline(always)]
-fn eighth_arg(context: &ProbeContext) -> u64 {
+fn late_arg(context: &ProbeContext, position: u64) -> u64 {
     // SAFETY: the registers are the program's context, and the helper checks the address.
-    unsafe { aya_ebpf::helpers::bpf_probe_read_user(((*context.regs).rsp + 16) as *const u64) }.unwrap_or(0)
+    unsafe { bpf_probe_read_user(((*context.regs).rsp + 8 * (position - 6)) as *const u64) }.unwrap_or(0)
 }
 
+/// Eight arguments have registers, and the rest lie at the top of the stack.
 #[cfg(bpf_target_arch = "aarch64")]
 #[inline(always)]
-fn eighth_arg(context: &ProbeContext) -> u64 {
-    context.arg(7).unwrap_or(0)
+fn late_arg(context: &ProbeContext, position: u64) -> u64 {
+    if position == 8 {
+        return context.arg(7).unwrap_or(0);
+    }
+    // SAFETY: the registers are the program's context, and the helper checks the address.
+    unsafe { bpf_probe_read_user(((*context.regs).sp + 8 * (position - 9)) as *const u64) }.unwrap_or(0)
 }

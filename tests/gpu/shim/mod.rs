@@ -1,5 +1,6 @@
 //! The real shim, loaded by the libcuda double into a process that does as it is told.
 
+mod agent;
 mod host_safety;
 mod install;
 mod passive;

@@ -1,5 +1,6 @@
 //! libcuda's functions as a server would call them.
 
+use std::ffi::CString;
 use std::path::Path;
 use std::ptr;
 use std::time::Duration;
@@ -38,10 +39,21 @@ impl Cuda {
     ///
     /// The function takes at most eleven integers or pointers, and these suit it.
     pub unsafe fn call(&self, name: &str, arguments: &[u64]) -> u32 {
-        let [a, b, c, d, e, f, g, h, i, j, k] = std::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
         // SAFETY: on 64-bit Linux each such argument has a register or a stack slot, and spare ones are ignored.
         let function = unsafe { self.0.get::<AnyFunction>(name) }.unwrap_or_else(|_| panic!("no function {name}"));
-        function(a, b, c, d, e, f, g, h, i, j, k)
+        apply(*function, arguments)
+    }
+
+    /// Calls the variant that the real driver gives to a runtime of this CUDA `version`, such as 13000.
+    ///
+    /// # Safety
+    ///
+    /// As [`Cuda::call`].
+    pub unsafe fn look_up_and_call(&self, name: &str, version: u64, flags: u64, arguments: &[u64]) -> u32 {
+        let symbol = CString::new(name).expect("a name holds no NUL");
+        let symbol = symbol.as_ptr().expose_provenance() as u64;
+        let found: Option<AnyFunction> = written(|to| self.run("cuGetProcAddress_v2", &[symbol, to, version, flags]));
+        apply(found.unwrap_or_else(|| panic!("CUDA {version} has no {name}")), arguments)
     }
 
     /// Loads the shim, if `CUDA_INJECTION64_PATH` names it. Zero is success.
@@ -120,6 +132,11 @@ impl Cuda {
         // SAFETY: the methods above pass what each function takes.
         assert_eq!(unsafe { self.call(name, arguments) }, 0, "{name} failed");
     }
+}
+
+fn apply(function: AnyFunction, arguments: &[u64]) -> u32 {
+    let [a, b, c, d, e, f, g, h, i, j, k] = std::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
+    function(a, b, c, d, e, f, g, h, i, j, k)
 }
 
 /// What `call` writes at the address that it is given.

@@ -5,6 +5,7 @@
 
 mod driver;
 mod host;
+pub mod recorded;
 mod socket;
 
 use std::fs::{self, Permissions};

@@ -3,6 +3,7 @@
 pub mod jaeger;
 pub mod llama;
 pub mod ollama;
+pub mod nvidia;
 pub mod prometheus;
 pub mod sglang;
 pub mod smollm2;
