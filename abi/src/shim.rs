@@ -6,6 +6,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
+pub const LIBRARY: &str = "libtokenprobe_cupti.so";
 pub const DEFAULT_SOCKET: &str = "/run/tokenprobe/shim.sock";
 
 pub const MAGIC: [u8; 4] = *b"TKPS";
@@ -81,6 +82,8 @@ pub enum Passive {
     /// CUPTI held on to the whole buffer pool.
     BuffersExhausted,
     Panicked,
+    /// Flushing took most of a core.
+    TooCostly,
 }
 
 /// A [`Message`] on the wire. All have one size, so there is no length for the agent to distrust.
@@ -166,6 +169,7 @@ impl Passive {
             Self::TakenOver => [8, 0],
             Self::BuffersExhausted => [9, 0],
             Self::Panicked => [10, 0],
+            Self::TooCostly => [11, 0],
         }
     }
 
@@ -181,6 +185,7 @@ impl Passive {
             8 => Self::TakenOver,
             9 => Self::BuffersExhausted,
             10 => Self::Panicked,
+            11 => Self::TooCostly,
             _ => return None,
         })
     }
@@ -216,7 +221,7 @@ mod tests {
 
     #[test]
     fn every_passive_reason_survives_the_wire() {
-        for reason in 1..=10 {
+        for reason in 1..=11 {
             assert_eq!(Passive::decode([reason, 0]).map(Passive::encode), Some([reason, 0]));
         }
         assert_eq!(Passive::decode([0, 0]), None);

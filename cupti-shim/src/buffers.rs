@@ -12,6 +12,8 @@ use crate::{clock, host, records};
 const BUFFER_BYTES: usize = 32 * 1024;
 /// 16 MiB at most, allocated as needed: 65,000 records, which is many times what the driver lets a process queue.
 const MAX_BUFFERS: usize = 512;
+/// A buffer is not waited for once CUPTI has returned one that it took this much later.
+const OVERDUE: u64 = 2 * clock::SECOND;
 
 #[derive(Default)]
 pub(crate) struct Pool(Mutex<Buffers>);
@@ -21,17 +23,32 @@ struct Buffers {
     free: Vec<usize>,
     /// Oldest first.
     lent: Vec<Loan>,
+    /// When the newest of the buffers that have come back was lent.
+    newest_returned: u64,
 }
 
 struct Loan {
     address: usize,
     at: u64,
     records: usize,
+    written_off: bool,
 }
 
 impl Pool {
     pub(crate) fn oldest_loan(&self) -> Option<u64> {
-        self.lock().lent.first().map(|loan| loan.at)
+        self.lock().lent.iter().find(|loan| !loan.written_off).map(|loan| loan.at)
+    }
+
+    /// Stops waiting for overdue buffers, and says how many there were. One kernel that never ends would otherwise hold
+    /// the watermark back for ever.
+    pub(crate) fn write_off_overdue(&self) -> u64 {
+        let Buffers { lent, newest_returned, .. } = &mut *self.lock();
+        let mut overdue = 0;
+        for loan in lent.iter_mut().filter(|loan| !loan.written_off && loan.at + OVERDUE < *newest_returned) {
+            loan.written_off = true;
+            overdue += 1;
+        }
+        overdue
     }
 
     /// The most records that the buffers which are out could take.
@@ -50,7 +67,7 @@ impl Pool {
         let records = 16 << (buffers.lent.len() / 4).min(3);
         let address = buffers.free.pop().unwrap_or_else(allocate);
         if address != 0 {
-            buffers.lent.push(Loan { address, at: clock::now(), records });
+            buffers.lent.push(Loan { address, at: clock::now(), records, written_off: false });
         }
         (address, records)
     }
@@ -61,7 +78,8 @@ impl Pool {
 
     fn take_back(&self, address: usize) {
         let mut buffers = self.lock();
-        buffers.lent.retain(|loan| loan.address != address);
+        let lent_at = buffers.lent.extract_if(.., |loan| loan.address == address).map(|loan| loan.at).max();
+        buffers.newest_returned = buffers.newest_returned.max(lent_at.unwrap_or(0));
         if host::passive().is_none() {
             buffers.free.push(address);
         } else {

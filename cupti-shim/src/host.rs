@@ -11,6 +11,7 @@ use std::{fmt, mem, process, ptr, thread};
 use tokenprobe_abi::shim::Passive;
 use zerocopy::transmute;
 
+use crate::tracer::Tracer;
 use crate::{link, settings};
 
 /// The longest that `exit` waits for the shim to come out of CUPTI.
@@ -47,11 +48,18 @@ pub(crate) fn watch() {
     DEBUG.store(settings::debug(), Relaxed);
     // The shim has its own copy of the standard library, so a host written in Rust keeps its hook.
     panic::set_hook(Box::new(|panic| debug(format_args!("{panic}"))));
-    // SAFETY: the handler is never unloaded, and only closes a descriptor.
-    unsafe { __register_atfork(None, None, Some(link::close_in_child), ptr::null_mut()) };
+    // SAFETY: the handler is never unloaded, and takes no lock.
+    unsafe { __register_atfork(None, None, Some(in_forked_child), ptr::null_mut()) };
 }
 
-/// Handlers run last to first, so this comes after CUPTI has been set up and has registered its own.
+extern "C" fn in_forked_child() {
+    // In a new PID namespace a child can have its parent's number.
+    OWNER.store(u32::MAX, SeqCst);
+    Tracer::get().inspect(|tracer| tracer.abandon());
+    link::close_in_child();
+}
+
+/// Handlers run last to first, so this is called again whenever CUPTI or the driver may have registered more.
 pub(crate) fn stop_at_exit() {
     extern "C" fn stop(_: *mut c_void) {
         EXITING.store(true, SeqCst);

@@ -6,9 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
+use tokenprobe_abi::shim::LIBRARY;
+
 use crate::host;
 
-const CUPTI_MAJORS: [&str; 2] = ["13", "12"];
+const RUNTIME: &str = "libcudart.so";
 /// Where CUPTI is from the runtime's folder: in conda and CUDA 13 wheels, in CUDA 12 wheels, and in a toolkit.
 const FROM_RUNTIME: [&str; 4] = [".", "../../cuda_cupti/lib", "../extras/CUPTI/lib64", "../../../extras/CUPTI/lib64"];
 /// The first stands for the loader's own search.
@@ -24,9 +26,9 @@ impl Library {
             return Self::open(&mapped, libc::RTLD_NOLOAD);
         }
         let candidates = match chosen {
-            Some(folder) if folder.is_dir() => cupti_in(&[folder.to_owned()], &CUPTI_MAJORS),
+            Some(folder) if folder.is_dir() => cupti_in(&[folder.to_owned()]),
             Some(file) => vec![file.to_owned()],
-            None => usual_cupti(),
+            None => cupti_in(&usual_folders()),
         };
         candidates.iter().find_map(|path| Self::open(path, 0))
     }
@@ -52,20 +54,30 @@ impl Library {
     }
 }
 
-/// Beside the server's CUDA runtime first, and of that runtime's major version if it is known.
-fn usual_cupti() -> Vec<PathBuf> {
-    let runtime = mapped("libcudart.so").unwrap_or_default();
-    let beside = runtime.parent().into_iter().flat_map(|folder| FROM_RUNTIME.map(|path| folder.join(path)));
-    let folders: Vec<_> = beside.chain(USUAL_FOLDERS.map(PathBuf::from)).collect();
-    let name = runtime.file_name().unwrap_or_default().to_string_lossy();
-    match name.split('.').nth(2) {
-        Some(major) => cupti_in(&folders, &[major]),
-        None => cupti_in(&folders, &CUPTI_MAJORS),
-    }
+/// Beside the server's CUDA runtime first, and beside the shim last.
+fn usual_folders() -> Vec<PathBuf> {
+    let folder_of = |prefix| Some(mapped(prefix)?.parent()?.to_owned());
+    let by_runtime = folder_of(RUNTIME).into_iter().flat_map(|folder| FROM_RUNTIME.map(|path| folder.join(path)));
+    by_runtime.chain(USUAL_FOLDERS.map(PathBuf::from)).chain(folder_of(LIBRARY)).collect()
 }
 
-fn cupti_in(folders: &[PathBuf], majors: &[&str]) -> Vec<PathBuf> {
-    folders.iter().flat_map(|folder| majors.iter().map(|major| folder.join(format!("libcupti.so.{major}")))).collect()
+fn cupti_in(folders: &[PathBuf]) -> Vec<PathBuf> {
+    let in_each = |major| folders.iter().map(move |folder| folder.join(format!("libcupti.so.{major}")));
+    majors().into_iter().flat_map(in_each).collect()
+}
+
+/// Best first. A CUPTI that is newer than the driver loads, and then cannot trace.
+fn majors() -> [u32; 2] {
+    let runtime_is_12 = mapped(&format!("{RUNTIME}.12")).is_some();
+    if runtime_is_12 || driver_version().is_some_and(|version| version < 13_000) { [12, 13] } else { [13, 12] }
+}
+
+/// The newest CUDA that the driver supports, which it tells even before `cuInit` has returned.
+fn driver_version() -> Option<c_int> {
+    // SAFETY: that is its signature.
+    let get: extern "C" fn(&mut c_int) -> u32 = unsafe { Library::driver()?.function(c"cuDriverGetVersion") }?;
+    let mut version = 0;
+    (get(&mut version) == 0).then_some(version)
 }
 
 /// The first loaded library whose file name starts so.

@@ -19,7 +19,7 @@ use crate::clock;
 static OPEN_SOCKET: AtomicI32 = AtomicI32::new(-1);
 
 /// A child that kept the socket would hide its parent's death from the agent.
-pub(crate) extern "C" fn close_in_child() {
+pub(crate) fn close_in_child() {
     let socket = OPEN_SOCKET.swap(-1, SeqCst);
     if socket >= 0 {
         // SAFETY: the thread that owns it does not exist in the child.

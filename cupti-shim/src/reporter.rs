@@ -7,22 +7,27 @@ use std::{io, iter, mem, thread};
 
 use tokenprobe_abi::shim::{Message, Passive};
 
-use crate::host;
 use crate::libraries::Library;
 use crate::link::Link;
 use crate::settings::Level;
 use crate::tracer::Tracer;
+use crate::{clock, host};
 
 const FLUSH_PERIOD: Duration = Duration::from_millis(50);
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 /// The longest that `cuInit` waits for an agent which is there to say whether it wants this process.
 const WELCOME_WAIT: Duration = Duration::from_millis(200);
 const RECORDS_PER_SEND: usize = 1024;
+/// Some versions of CUPTI take ever more processor time in a long trace. The shim gives up after this many flushes in a
+/// row that each took most of a flush period.
+const COSTLY_FLUSHES: u32 = 40;
+const COSTLY_FLUSH: u64 = clock::SECOND / 25;
 
 pub(crate) struct Reporter {
     socket: PathBuf,
     agent: Option<Agent>,
     retry_at: Instant,
+    costly_flushes: u32,
     retired: bool,
 }
 
@@ -42,7 +47,7 @@ enum Told {
 impl Reporter {
     /// An agent that is listening already gets the process's work from its first kernel on.
     pub(crate) fn start(socket: PathBuf) {
-        let mut reporter = Self { socket, agent: None, retry_at: Instant::now(), retired: false };
+        let mut reporter = Self { socket, agent: None, retry_at: Instant::now(), costly_flushes: 0, retired: false };
         reporter.talk(Instant::now() + WELCOME_WAIT);
         host::stop_at_exit();
         if host::spawn(move || reporter.run()).is_err() {
@@ -53,10 +58,16 @@ impl Reporter {
     }
 
     fn run(mut self) {
+        let mut stage = None;
         loop {
             let deadline = Instant::now() + FLUSH_PERIOD;
             host::unless_exiting(|| self.tend_cupti());
             host::contain_panic(|| self.talk(deadline));
+            // The driver sets itself up after it has called the shim, and CUPTI when it first records.
+            let reached = Tracer::get().map(|tracer| (tracer.has_started(), tracer.devices.load(Relaxed) != 0));
+            if mem::replace(&mut stage, reached) != reached {
+                host::stop_at_exit();
+            }
             let recording = !self.retired && Tracer::get().is_some_and(Tracer::has_started);
             let period_left = deadline.saturating_duration_since(Instant::now());
             let greeting = self.agent.as_ref().is_some_and(|agent| agent.told == Told::Hello);
@@ -67,7 +78,13 @@ impl Reporter {
     fn tend_cupti(&mut self) {
         let tracer = Tracer::get();
         if let Some(tracer) = tracer.filter(|tracer| tracer.has_started() && host::passive().is_none()) {
+            let before = clock::thread_time();
             tracer.flush().unwrap_or_else(host::go_passive);
+            self.costly_flushes =
+                if clock::thread_time() - before < COSTLY_FLUSH { 0 } else { self.costly_flushes + 1 };
+            if self.costly_flushes == COSTLY_FLUSHES {
+                host::go_passive(Passive::TooCostly);
+            }
         }
         if let Some(reason) = host::passive()
             && !mem::replace(&mut self.retired, true)

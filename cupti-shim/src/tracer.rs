@@ -95,6 +95,11 @@ impl Tracer {
         }
     }
 
+    /// In a forked child, where nobody empties the queue and CUPTI must not be called.
+    pub(crate) fn abandon(&self) {
+        self.listening.store(false, SeqCst);
+    }
+
     /// Leaves CUPTI doing as little as is safe. It is never finalised: that crashes processes that use graphs.
     pub(crate) fn retire(&self, reason: Passive) {
         self.pause();
@@ -131,6 +136,8 @@ impl Tracer {
         if self.launches.go_unrecorded(self.pool.room(), began) {
             return Err(Passive::TakenOver);
         }
+        // Each stands for at least one record; how many more cannot be known.
+        self.dropped.fetch_add(self.pool.write_off_overdue(), Relaxed);
         // Finished work may sit beside unfinished work in a buffer that CUPTI kept, but none is older than the loan.
         let held = [self.launches.unanswered_since(), self.pool.oldest_loan()];
         let through = held.into_iter().flatten().fold(began, u64::min);

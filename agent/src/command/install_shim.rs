@@ -8,10 +8,10 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use tempfile::NamedTempFile;
+use tokenprobe_abi::shim::LIBRARY;
 
 use crate::gpu::shim::create_public_folder;
 
-const FILE: &str = "libtokenprobe_cupti.so";
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libtokenprobe_cupti.so"));
 
 #[derive(Debug, clap::Args)]
@@ -29,8 +29,9 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Writes the shim into `folder`, and returns the absolute path that `CUDA_INJECTION64_PATH` should hold.
 pub(crate) fn install(folder: &Path) -> anyhow::Result<PathBuf> {
-    write(folder)
-        .with_context(|| format!("cannot write {FILE} into {}; name a folder that you may write to", folder.display()))
+    write(folder).with_context(|| {
+        format!("cannot write {LIBRARY} into {}; name a folder that you may write to", folder.display())
+    })
 }
 
 /// By a rename, because writing into a library that a server has mapped crashes that server.
@@ -41,7 +42,7 @@ fn write(folder: &Path) -> io::Result<PathBuf> {
     new.write_all(SHIM)?;
     new.as_file().set_permissions(Permissions::from_mode(0o755))?;
     new.as_file().sync_all()?;
-    let path = folder.join(FILE);
+    let path = folder.join(LIBRARY);
     new.persist(&path)?;
     Ok(path)
 }

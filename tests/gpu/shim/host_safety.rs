@@ -50,6 +50,15 @@ fn exit_with_work_in_flight_makes_no_call_into_a_cupti_that_is_torn_down() {
 }
 
 #[test]
+fn exit_is_as_safe_when_recording_began_long_after_cuinit() {
+    let mut server = Server::loaded(&[("CUPTI_DOUBLE_TEARDOWN_MS", "400")]);
+    server.init();
+    let (mut shim, _) = server.listen().welcome();
+    server.assert_is_traced_by(&mut shim);
+    server.host.exit_cleanly();
+}
+
+#[test]
 fn the_shims_thread_takes_none_of_the_servers_signals_and_leaves_its_mask_alone() {
     let (server, _shim) = Server::tracing(&[]);
     let blocked = |status: &str| {

@@ -69,9 +69,11 @@ fn the_servers_own_cupti_wins_over_the_setting() {
 }
 
 #[test]
-fn cupti_is_found_by_its_file_by_its_folder_or_beside_the_runtimes_wheel() {
+fn cupti_is_found_by_its_file_by_its_folder_beside_the_runtimes_wheel_or_beside_the_shim() {
     let by_file = Server::without_cupti(|command, _| command);
     let by_folder = Server::without_cupti(|command, doubles| command.env("TOKENPROBE_CUPTI_PATH", doubles.folder()));
+
+    let by_shim = Server::without_cupti(|command, _| command.env_remove("TOKENPROBE_CUPTI_PATH"));
 
     let mut in_wheel = Server::without_cupti(|command, _| command.env_remove("TOKENPROBE_CUPTI_PATH"));
     // Any library will do for the runtime, of which only the path matters.
@@ -82,11 +84,32 @@ fn cupti_is_found_by_its_file_by_its_folder_or_beside_the_runtimes_wheel() {
         path
     });
     in_wheel.host.load(&runtime);
+    fs::remove_file(in_wheel.doubles.cupti()).unwrap();
 
-    for mut server in [by_file, by_folder, in_wheel] {
+    for mut server in [by_file, by_folder, by_shim, in_wheel] {
         let (mut shim, _) = server.connect();
         server.assert_is_traced_by(&mut shim);
     }
+}
+
+#[test]
+fn of_two_cuptis_it_takes_the_one_that_the_driver_supports() {
+    for (driver, taken) in [("12090", "/libcupti.so.12"), ("13000", "/libcupti.so.13")] {
+        let mut server = Server::without_cupti(|command, doubles| {
+            fs::copy(doubles.cupti(), doubles.folder().join("libcupti.so.12")).unwrap();
+            command.env("TOKENPROBE_CUPTI_PATH", doubles.folder()).env("CUDA_DOUBLE_VERSION", driver)
+        });
+        server.init();
+        assert!(server.proc("maps").contains(taken) && copies_of_cupti(&server) == 1, "driver {driver}");
+    }
+}
+
+#[test]
+fn a_cupti_that_comes_to_take_most_of_a_core_is_stopped() {
+    let (mut server, mut shim) = Server::tracing(&[("CUPTI_DOUBLE_FLUSH_CPU_MS", "41")]);
+    assert_eq!(until_passive(&mut shim).last(), Some(&Message::Passive(Passive::TooCostly)));
+    assert_eq!(server.host.ask("cupti cuptiDoubleKinds"), 0);
+    server.host.exit_cleanly();
 }
 
 #[test]

@@ -151,3 +151,21 @@ fn a_copy_on_a_side_stream_waits_for_its_event_and_keeps_its_stream() {
     let copy = Message::Ran { work: Work::CopyToHost { bytes: 8 }, correlation, stream: side as u32, start, end };
     assert_eq!(work_in(&shim.until_flushed(end)), [ran(Work::Kernel, kernel), copy]);
 }
+
+#[test]
+fn a_kernel_that_never_ends_is_counted_as_lost_and_the_watermark_moves_on() {
+    let (mut server, mut shim) = Server::tracing(&[]);
+    let side = server.host.ask("stream");
+    let endless = server.host.submit(&format!("thread kernels 1 {side} 3600000000"));
+    let mut dropped = 0;
+    shim.until(|message| {
+        if let Message::Dropped(records) = message {
+            dropped += records;
+        } else if let Message::Flushed(_) = message {
+            server.host.submit("copy 8 0 1");
+        }
+        matches!(message, Message::Flushed(through) if *through > endless.start)
+    });
+    assert_eq!(dropped, 1);
+    server.assert_is_traced_by(&mut shim);
+}

@@ -46,6 +46,23 @@ fn auto_takes_the_probes_off_while_a_shim_traces_and_puts_them_back_when_it_is_l
 }
 
 #[test]
+fn auto_goes_back_to_the_probes_when_cupti_gives_a_shim_no_times() {
+    let doubles = Doubles::stage();
+    let (mut host, agent) = with_shim(&doubles, "auto", &[("CUPTI_DOUBLE_UNTIMED_EVERY", "1")]);
+    let pid = host.process.id();
+    host.ask("init");
+    until_logged(&agent, "come from its shim");
+    // Probes that are still on their way off must not see a call that the new ones see too.
+    eventually("the shim to be given up", || {
+        host.submit("kernels 5 0 1");
+        agent.log().contains("CUPTI gives it none").then_some(())
+    });
+    until_probed(&agent, pid, 2);
+    host.submit("copy 16 0 1");
+    assert_eq!(functions(&all_calls(agent, pid)), [copy_of(16)]);
+}
+
+#[test]
 fn auto_keeps_the_probes_on_beside_a_passive_shim() {
     let doubles = Doubles::stage();
     let (mut host, agent) = with_shim(&doubles, "auto", &[("CUPTI_DOUBLE_HELD", "1")]);

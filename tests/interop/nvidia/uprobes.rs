@@ -1,4 +1,4 @@
-//! The uprobes on the real driver's functions. Before `cuInit` each call fails without following its arguments.
+//! The uprobes on the real driver's functions. Before `cuInit` every call fails, so made-up arguments will do.
 
 use tokenprobe_analysis::gpu::Function::{self, *};
 use tokenprobe_tests::Agent;
@@ -36,7 +36,8 @@ fn as_the_runtime_asks(version: u32, stream: u64) -> [(&'static str, &'static st
         ("cuMemcpyBatchAsync", batch, CopyAsync { stream }),
         ("cuEventRecord", "88 0", EventRecord { event: 88, stream }),
         ("cuEventRecordWithFlags", "88 0 1", EventRecord { event: 88, stream }),
-        ("cuEventSynchronize", "88", EventWait { event: 88 }),
+        // This one reads its event even before `cuInit`, unless that is null.
+        ("cuEventSynchronize", "0 88", EventWait { event: 0 }),
         ("cuStreamSynchronize", "0", StreamWait { stream }),
         ("cuCtxSynchronize", "0", ContextWait),
         ("cuStreamBeginCapture", "0 1", BeginCapture { stream }),

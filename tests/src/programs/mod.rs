@@ -2,8 +2,8 @@
 
 pub mod jaeger;
 pub mod llama;
-pub mod ollama;
 pub mod nvidia;
+pub mod ollama;
 pub mod prometheus;
 pub mod sglang;
 pub mod smollm2;

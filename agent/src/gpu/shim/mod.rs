@@ -9,6 +9,7 @@ mod remedy;
 mod session;
 #[cfg(test)]
 mod tests;
+mod trust;
 
 use std::collections::HashSet;
 use std::fs::{self, Permissions};
@@ -158,6 +159,7 @@ struct Counters {
     dropped: LossCounter,
     untimed: LossCounter,
     implausible_time: LossCounter,
+    distrusted: LossCounter,
 }
 
 impl Counters {
@@ -173,6 +175,7 @@ impl Counters {
             dropped: counter("shim_dropped"),
             untimed: counter("shim_untimed"),
             implausible_time: counter("shim_implausible_time"),
+            distrusted: counter("shim_distrusted"),
         }
     }
 }

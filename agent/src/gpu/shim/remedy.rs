@@ -30,6 +30,10 @@ pub(super) fn remedy(reason: Passive) -> String {
         Passive::BuffersExhausted => {
             "CUPTI stopped giving its buffers back; restart the server, with TOKENPROBE_SHIM_LEVEL=light".into()
         }
+        Passive::TooCostly => {
+            "CUPTI came to take most of a core; restart the server, with TOKENPROBE_SHIM_LEVEL=light or CUPTI 13.5"
+                .into()
+        }
         Passive::Panicked => "it met a bug of its own; TOKENPROBE_SHIM_DEBUG=1 in the server shows which".into(),
     }
 }

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 use super::Counters;
 use super::activities::Activities;
 use super::remedy::remedy;
+use super::trust::Trust;
 
 /// GPU times are interpolated onto the CPU's clock, so they can be a little ahead of it.
 const MAX_LEAD: Duration = Duration::from_millis(100);
@@ -36,6 +37,8 @@ pub(super) struct Session {
     clock_offset: i64,
     counters: Counters,
     state: State,
+    times_kernels: bool,
+    trust: Trust,
     activities: Activities,
     devices: HashSet<[u8; 16]>,
     flushed: Timestamp,
@@ -50,6 +53,8 @@ impl Session {
             clock_offset,
             counters,
             state: State::Welcomed,
+            times_kernels: false,
+            trust: Trust::default(),
             activities: Activities::default(),
             devices: HashSet::new(),
             flushed: Timestamp::default(),
@@ -71,7 +76,7 @@ impl Session {
             (State::Welcomed, Message::Tracing { times_kernels, cupti_version }) => {
                 let level = if times_kernels { "full" } else { "light" };
                 info!("GPU times of process {} come from its shim: CUPTI {cupti_version}, {level} level", self.pid);
-                self.state = State::Tracing;
+                (self.state, self.times_kernels) = (State::Tracing, times_kernels);
                 self.emit(GpuEventKind::ShimConnected { times_kernels });
             }
             (State::Welcomed | State::Tracing, Message::Passive(reason)) => {
@@ -100,6 +105,9 @@ impl Session {
                     shim::Work::CopyToHost { bytes } => Work::CopyToHost { bytes },
                 };
                 let ran = self.interval(start, end, now);
+                if self.trust.changes_with(ran.is_some(), now) {
+                    self.announce_trust();
+                }
                 self.add(Activity { work, order: correlation, stream, submitted: None, ran });
             }
             (State::Tracing, Message::Dropped(records)) => {
@@ -126,6 +134,20 @@ impl Session {
         }
     }
 
+    /// To the rest of the agent, a shim that is not trusted is one that has gone.
+    fn announce_trust(&mut self) {
+        self.activities = Activities::default();
+        let kind = if self.trust.is_lost() {
+            warn!("no GPU times from the shim of process {}: CUPTI gives it none; restart the server", self.pid);
+            self.counters.distrusted.add(1);
+            GpuEventKind::ShimLost
+        } else {
+            info!("GPU times of process {} come from its shim again", self.pid);
+            GpuEventKind::ShimConnected { times_kernels: self.times_kernels }
+        };
+        self.events.push(GpuEvent { pid: self.pid, kind });
+    }
+
     fn add(&mut self, activity: Activity) {
         self.activities.add(activity);
         if self.activities.is_full() {
@@ -140,7 +162,9 @@ impl Session {
     }
 
     fn emit(&mut self, kind: GpuEventKind) {
-        self.events.push(GpuEvent { pid: self.pid, kind });
+        if !self.trust.is_lost() || matches!(kind, GpuEventKind::Device(_)) {
+            self.events.push(GpuEvent { pid: self.pid, kind });
+        }
     }
 
     fn interval(&mut self, start: u64, end: u64, now: Timestamp) -> Option<Interval> {

@@ -15,7 +15,7 @@
 //! | `cudaDoubleNextDuration(nanos)` | How long this thread's next kernel, graph, memset or copy takes; else 2 µs |
 //! | `cudaDoubleLastWork(&mut [u64; 3])` | The correlation id, true start and true end of this thread's last work |
 //!
-//! The device's UUID is `GPU-d0d1d2d3-d4d5-d6d7-d8d9-dadbdcdddedf`.
+//! `CUDA_DOUBLE_VERSION` sets the driver's version, by default 13000. The device's UUID is `GPU-d0d1d2d3-d4d5-d6d7-d8d9-dadbdcdddedf`.
 
 mod device;
 #[path = "../../link.rs"]
@@ -90,6 +90,12 @@ fn inject() {
             require(initialize.is_some_and(|initialize| initialize() == 1), "the driver would unload the injection");
         }
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: &mut i32) -> i32 {
+    *version = env::var("CUDA_DOUBLE_VERSION").map_or(13_000, |value| value.parse().expect("a number"));
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]

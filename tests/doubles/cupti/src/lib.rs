@@ -10,6 +10,7 @@
 //! | `CUPTI_DOUBLE_VERSION` | The API version, which sets the sizes of records: 24 is CUDA 12.6. Default 130001 |
 //! | `CUPTI_DOUBLE_LATE_MS` | Every other buffer is kept this much longer, so records come late and out of order |
 //! | `CUPTI_DOUBLE_UNTIMED_EVERY` | Every Nth record has zero timestamps |
+//! | `CUPTI_DOUBLE_FLUSH_CPU_MS` | Each flush takes this much processor time |
 //! | `CUPTI_DOUBLE_HELD` | If 1, another profiler has subscribed first |
 //! | `CUPTI_DOUBLE_TEARDOWN_MS` | How long the process lingers at exit after CUPTI has been torn down |
 //! | `CUPTI_DOUBLE_ITERATE_WITH` | A real CUPTI of the same version, whose `cuptiActivityGetNextRecord` is used |
@@ -29,7 +30,7 @@ pub mod link;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 use std::time::Duration;
 use std::{env, mem, process, ptr, thread};
 
@@ -156,6 +157,10 @@ extern "C" fn cuptiActivityRegisterCallbacks(request: Request, complete: Complet
 
 #[unsafe(no_mangle)]
 extern "C" fn cuptiActivityEnable(kind: u32) -> u32 {
+    // The parts that record are set up only now, and so are torn down first.
+    static SET_UP: Once = Once::new();
+    // SAFETY: `tear_down` stays loaded.
+    SET_UP.call_once(|| _ = unsafe { libc::atexit(tear_down) });
     entry(|cupti| cupti.activity.enable(kind))
 }
 
@@ -168,6 +173,9 @@ extern "C" fn cuptiActivityDisable(kind: u32) -> u32 {
 extern "C" fn cuptiActivityFlushAll(flags: u32) -> u32 {
     require(flags == 0, "a forced flush, which gives up unfinished records");
     require(*VERSION != 130_000, "a flush, which can crash version 130000");
+    let used = || link::clock(libc::CLOCK_THREAD_CPUTIME_ID);
+    let busy_until = used() + setting("CUPTI_DOUBLE_FLUSH_CPU_MS").unwrap_or(0) * 1_000_000;
+    while used() < busy_until {}
     let mut finished = Vec::new();
     let result = entry(|cupti| finished = cupti.activity.take_finished(true));
     finished.into_iter().for_each(activity::Finished::deliver);
