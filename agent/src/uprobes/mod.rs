@@ -6,11 +6,12 @@ pub(crate) mod canary;
 pub(crate) mod libc;
 pub(crate) mod libcuda;
 mod library;
+mod spent;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use aya::programs::uprobe::UProbeLink;
@@ -19,6 +20,7 @@ use tokenprobe_analysis::Pid;
 use tracing::{debug, info, warn};
 
 use self::libc::BlockedReads;
+use self::spent::Spent;
 use crate::losses::{LossCounter, Losses, Stage};
 use crate::probes::Probes;
 use crate::target::{Selection, proc};
@@ -26,6 +28,8 @@ use crate::target::{Selection, proc};
 /// No hook tells of a `dlopen`, so the processes are looked at this often, and more often just after an exec.
 const SLOWEST_LOOK: Duration = Duration::from_millis(250);
 const FASTEST_LOOK: Duration = Duration::from_millis(2);
+/// A child has its parent's libcuda until it runs another program, which most do at once. No GPU work starts this soon.
+const INFANCY: Duration = Duration::from_millis(100);
 
 /// Which libraries to probe.
 #[derive(Clone, Copy)]
@@ -56,7 +60,15 @@ struct Probed {
     /// The size of its code when its libraries were last listed, which is much cheaper to read than the list.
     code_kib: Option<u64>,
     has_shim: bool,
+    /// When it was first seen, unless it was there before the agent.
+    appeared: Option<Instant>,
     libraries: Vec<(Kind, Library, Vec<UProbeLink>)>,
+}
+
+impl Probed {
+    fn newcomer() -> Self {
+        Self { appeared: Some(Instant::now()), ..Self::default() }
+    }
 }
 
 pub(crate) struct Uprobes {
@@ -64,6 +76,7 @@ pub(crate) struct Uprobes {
     selection: Arc<Selection>,
     wanted: Wanted,
     processes: BTreeMap<Pid, Probed>,
+    spent: Spent,
     blocked_reads: BlockedReads,
     return_probes: Option<Result<()>>,
     failures: LossCounter,
@@ -83,13 +96,14 @@ impl Uprobes {
             selection,
             wanted,
             processes: BTreeMap::new(),
+            spent: Spent::default(),
             return_probes: None,
             failures: losses.counter(Stage::Capture, "uprobe_not_attached"),
         };
         if wanted.libc {
             uprobes.check_return_probes().context("cannot use --capture uprobes; leave it out to capture syscalls")?;
         }
-        uprobes.look();
+        uprobes.look(Probed::default);
         if wanted.libc && !uprobes.processes.is_empty() && uprobes.processes.values().all(|it| it.libraries.is_empty())
         {
             warn!("no selected process has a libc to probe; a Go or static server needs --capture syscalls");
@@ -107,7 +121,7 @@ impl Uprobes {
     fn run(mut self, news: &Receiver<News>) {
         let mut pause = SLOWEST_LOOK;
         loop {
-            pause = match news.recv_timeout(pause) {
+            pause = match news.recv_timeout(if self.spent.is_empty() { pause } else { Duration::ZERO }) {
                 Ok(first) => {
                     std::iter::once(first).chain(news.try_iter()).for_each(|item| self.hear(item));
                     FASTEST_LOOK
@@ -115,35 +129,45 @@ impl Uprobes {
                 Err(RecvTimeoutError::Timeout) => (pause * 2).min(SLOWEST_LOOK),
                 Err(RecvTimeoutError::Disconnected) => return,
             };
-            self.look();
+            self.look(Probed::newcomer);
+            if let Some(pid) = self.spent.detach_one()
+                && self.processes.get(&pid).is_some_and(|process| process.has_shim)
+            {
+                info!("took the probes off libcuda in process {pid}, whose shim traces");
+            }
         }
     }
 
     fn hear(&mut self, news: News) {
         match news {
-            News::Changed(pid) => self.processes.entry(pid).or_default().code_kib = None,
-            News::Ended(pid) => _ = self.processes.remove(&pid),
+            News::Changed(pid) => self.processes.entry(pid).or_insert_with(Probed::newcomer).code_kib = None,
+            News::Ended(pid) => self.processes.remove(&pid).into_iter().for_each(|process| self.forget(pid, process)),
             News::Shim { pid, tracing } => {
-                let process = self.processes.entry(pid).or_default();
+                let process = self.processes.entry(pid).or_insert_with(Probed::newcomer);
                 (process.has_shim, process.code_kib) = (tracing, None);
             }
         }
     }
 
-    fn look(&mut self) {
+    fn forget(&mut self, pid: Pid, process: Probed) {
+        process.libraries.into_iter().for_each(|(_, _, links)| self.spent.add(pid, links));
+    }
+
+    fn look(&mut self, unknown: fn() -> Probed) {
         if !self.wanted.libc && !self.wanted.libcuda {
             return self.processes.clear();
         }
         let mut before = std::mem::take(&mut self.processes);
         for pid in self.selection.pids() {
             let Ok(status) = proc(pid).and_then(|process| process.status()) else { continue };
-            let mut process = before.remove(&pid).unwrap_or_default();
+            let mut process = before.remove(&pid).unwrap_or_else(unknown);
             if process.code_kib != status.vmlib {
                 process.code_kib = status.vmlib;
                 self.update(pid, &mut process);
             }
             self.processes.insert(pid, process);
         }
+        before.into_iter().for_each(|(pid, process)| self.forget(pid, process));
         self.blocked_reads.prune();
     }
 
@@ -158,14 +182,16 @@ impl Uprobes {
 
         // Probes stay through an exec: they belong to the file, which the new program may be about to map again.
         let idle = process.libraries.extract_if(.., |(kind, ..)| *kind == Kind::Libcuda && process.has_shim);
-        for (_, library, links) in idle {
-            drop(links);
-            info!("took the probes off {:?} in process {pid}, whose shim traces", library.path);
-        }
+        idle.for_each(|(_, _, links)| self.spent.add(pid, links));
         for (kind, library) in wanted {
             if process.libraries.iter().any(|(_, known, _)| known.identity == library.identity) {
                 continue;
             }
+            if kind == Kind::Libcuda && process.appeared.is_some_and(|at| at.elapsed() < INFANCY) {
+                process.code_kib = None;
+                continue;
+            }
+            self.spent.detach_from(pid);
             match self.attach_to(kind, pid, &library) {
                 Ok(links) => process.libraries.push((kind, library, links)),
                 // The process ended or ran another program meanwhile.
