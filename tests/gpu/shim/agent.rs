@@ -7,13 +7,6 @@ use tokenprobe_tests::{Agent, eventually};
 
 use super::*;
 
-fn start(command: impl FnOnce(&Doubles) -> Command) -> Server {
-    let doubles = Doubles::stage();
-    let mut host = Host::start_as(doubles.inject(&mut command(&doubles), &socket_in(&doubles)));
-    host.load(&doubles.libcuda());
-    Server { host, doubles }
-}
-
 fn agent_for(server: &Server) -> Agent {
     Agent::start_with(|command| {
         command.args(["--gpu", "cupti", "--pid", &server.host.process.id().to_string()]);
@@ -51,14 +44,7 @@ fn assert_step_is_recorded(server: &mut Server, agent: &Agent, ahead: u64) {
 
 #[test]
 fn a_server_of_another_user_is_traced_by_one_agent_after_another() {
-    let mut server = start(|doubles| {
-        // The build folder may be closed to that user.
-        let program = doubles.folder().join("cuda-host");
-        fs::copy(Host::program(), &program).unwrap();
-        let mut command = Command::new("setpriv");
-        command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(program);
-        command
-    });
+    let mut server = Server::of_another_user();
     server.init();
     // The first is killed, and so leaves its socket behind.
     for _ in 0..2 {
@@ -70,7 +56,7 @@ fn a_server_of_another_user_is_traced_by_one_agent_after_another() {
 
 #[test]
 fn times_from_a_time_namespace_are_put_on_the_hosts_clock() {
-    let mut server = start(|_| {
+    let mut server = Server::wrapped(|_| {
         let mut command = Command::new("unshare");
         command.args(["--time", "--monotonic", "86400", "--fork"]).arg(Host::program());
         command

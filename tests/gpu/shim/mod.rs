@@ -1,6 +1,7 @@
 //! The real shim, loaded by the libcuda double into a process that does as it is told.
 
 mod agent;
+mod doctor;
 mod host_safety;
 mod install;
 mod passive;
@@ -36,6 +37,25 @@ impl Server {
         let mut host = Host::start(|command| configure(doubles.inject(command, &socket_in(&doubles)), &doubles));
         host.load(&doubles.libcuda());
         Self { host, doubles }
+    }
+
+    /// With libcuda loaded, in a command that runs the host in the end.
+    fn wrapped(command: impl FnOnce(&Doubles) -> Command) -> Self {
+        let doubles = Doubles::stage();
+        let mut host = Host::start_as(doubles.inject(&mut command(&doubles), &socket_in(&doubles)));
+        host.load(&doubles.libcuda());
+        Self { host, doubles }
+    }
+
+    fn of_another_user() -> Self {
+        Self::wrapped(|doubles| {
+            // The build folder may be closed to that user.
+            let program = doubles.folder().join("cuda-host");
+            fs::copy(Host::program(), &program).unwrap();
+            let mut command = Command::new("setpriv");
+            command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(program);
+            command
+        })
     }
 
     fn listen(&self) -> ShimSocket {

@@ -1,13 +1,17 @@
 //! `tokenprobe doctor`: tries each thing that the agent needs, and traces nobody.
 
+mod cuda;
 mod machine;
 mod process;
+mod view;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tokenprobe_abi::shim::DEFAULT_SOCKET;
 
 use crate::gpu::nvml::NvmlArgs;
 
@@ -16,6 +20,10 @@ pub(crate) struct Args {
     /// Also examine this server and its descendants; repeatable
     #[arg(long, env = "TOKENPROBE_PID", value_name = "N", value_delimiter = ',')]
     pid: Vec<u32>,
+
+    /// Where the agent would listen for shims
+    #[arg(long, env = "TOKENPROBE_SHIM_SOCKET", default_value = DEFAULT_SOCKET, value_name = "PATH")]
+    shim_socket: PathBuf,
 
     #[command(flatten)]
     nvml: NvmlArgs,
@@ -54,7 +62,9 @@ impl Finding {
 }
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode> {
-    let mut sections = vec![("This machine".to_owned(), machine::examine(&args.nvml))];
+    let mut machine = machine::examine(&args.nvml);
+    machine.extend(cuda::machine(&args.shim_socket));
+    let mut sections = vec![("This machine".to_owned(), machine)];
     sections.extend(args.pid.iter().map(|&pid| (format!("Process {pid}"), process::examine(pid))));
 
     let mut out = std::io::stdout().lock();

@@ -3,9 +3,9 @@
 use procfs::process::FDTarget;
 use tokenprobe_analysis::Pid;
 
-use super::Finding;
+use super::{Finding, cuda};
 use crate::target::{self, listeners, proc, with_descendants};
-use crate::uprobes::{Library, libc, libcuda};
+use crate::uprobes::{Library, libc};
 
 pub(super) fn examine(pid: u32) -> Vec<Finding> {
     let family = match target::process(pid).and_then(|pid| Ok(with_descendants(&[pid])?)) {
@@ -25,12 +25,7 @@ pub(super) fn examine(pid: u32) -> Vec<Finding> {
         Some(libc) => Finding::works("--capture uprobes", format_args!("can probe {:?}", libc.path)),
         None => Finding::limited("--capture uprobes", "no libc is mapped: keep the default, --capture syscalls"),
     });
-    findings.push(match mapped(libcuda::NAMES) {
-        Some(libcuda) => Finding::works("--gpu uprobes", format_args!("can probe {:?}", libcuda.path)),
-        None => {
-            Finding::limited("--gpu uprobes", "libcuda is not loaded: until it is, steps are inferred from the wire")
-        }
-    });
+    findings.extend(cuda::server(&family));
     if family.iter().any(|&pid| uses_io_uring(pid)) {
         findings.push(Finding::limited(
             "io_uring",
