@@ -322,9 +322,11 @@ impl Answer {
         *own = Usage { speculation: usage.speculation.or(own.speculation), ..usage };
         // The choices of one prompt lie together, and each repeats that prompt's counts, which is all that there is to
         // go by where the request was not read.
-        let prompt_of =
-            |choice: &Choice| self.choices_per_prompt.map(|choices| choice.index / choices).ok_or(choice.usage.input);
-        let prompts = || self.choices.chunk_by(|one, next| prompt_of(one) == prompt_of(next));
+        let share_a_prompt = |one: &Choice, next: &Choice| match self.choices_per_prompt {
+            Some(choices) => one.index / choices == next.index / choices,
+            None => one.usage.input.zip(next.usage.input).is_none_or(|(one, next)| one == next),
+        };
+        let prompts = || self.choices.chunk_by(share_a_prompt);
         let of_prompts = |count: fn(&Usage) -> Option<u64>| {
             total(prompts().map(|choices| choices.iter().find_map(|choice| count(&choice.usage))))
         };

@@ -1,6 +1,10 @@
 //! Socket bytes in, finished requests out, on a virtual clock.
 
+mod bodies;
 mod captures;
+mod compression;
+mod dialect_texts;
+mod dialects;
 mod endings;
 mod event_streams;
 mod http;
@@ -10,6 +14,7 @@ mod memory;
 mod numbers;
 mod probe;
 mod properties;
+mod routes;
 mod secrets;
 mod tokenizer;
 mod traffic;

@@ -7,6 +7,7 @@ use tokenprobe_analysis::Fault;
 use tokenprobe_analysis::event::Outcome;
 
 use crate::captures::calls;
+use crate::compression::{CODINGS, compress, streaming_in};
 use crate::probe::Probe;
 use crate::traffic::*;
 
@@ -125,10 +126,23 @@ fn unfinished_lines_of_all_connections_share_one_budget() {
 }
 
 #[test]
-fn ordinary_token_events_of_real_servers_allocate_nothing() {
-    for name in
-        ["llama-server/chat_stream", "ollama/chat_stream", "sglang/chat_stream", "vllm/chat_stream_continuous_usage"]
-    {
+fn ordinary_token_events_of_every_dialect_allocate_nothing() {
+    for name in [
+        "generic-written/events",
+        "generic-written/lines",
+        "llama-server/chat_stream",
+        "llama-server/messages_stream",
+        "llama-server/native_completion_stream",
+        "llama-server/responses_stream",
+        "ollama/chat_stream",
+        "ollama/native_chat_stream",
+        "ollama/native_generate_stream",
+        "sglang/chat_stream",
+        "sglang/native_generate_stream",
+        "tgi-written/generate_stream",
+        "triton-written/generate_stream",
+        "vllm/chat_stream_continuous_usage",
+    ] {
         let (calls, mut probe) = (calls(name), Probe::without_analyzer());
         probe.events.reserve(100);
         let (opening, tokens) = calls[..12].split_at(6);
@@ -137,6 +151,26 @@ fn ordinary_token_events_of_real_servers_allocate_nothing() {
         let heap = measure(|| tokens.iter().for_each(|call| call.play(&mut probe, call.data.as_bytes())));
         assert_eq!((heap.allocations, probe.events.len() - told >= 6), (0, true), "{name}");
     }
+}
+
+#[test]
+fn compressed_stream_is_never_held_inflated() {
+    let comment = format!(": {}\n\n", "a".repeat(4 << 20));
+    for coding in CODINGS {
+        let (mut probe, packed) = (streaming_in(coding), chunk(compress(coding, [comment.as_bytes()]).concat()));
+        let heap = measure(|| _ = probe.write(&packed));
+        assert!(heap.peak < 160 << 10 && probe.faults.is_empty(), "{coding}: {}", heap.peak);
+    }
+}
+
+#[test]
+fn compressed_streams_of_all_connections_share_the_budget() {
+    let head = STREAM_HEAD.replace("OK", "OK\r\nContent-Encoding: gzip");
+    let mut probe = Probe::new();
+    let heap = measure(|| (0..1000).for_each(|_| _ = probe.open().read(post(CHAT, ASK_STREAM)).write(&head)));
+    assert!(heap.peak < 40 << 20, "{}", heap.peak);
+    assert!(probe.faults.len() > 700 && probe.faults.iter().all(|fault| *fault == Fault::LimitExceeded));
+    probe.open().assert_next_request_is_right();
 }
 
 #[test]

@@ -203,6 +203,49 @@ fn final_usage_gives_tpot_for_events_of_several_tokens() {
 }
 
 #[test]
+fn tokens_and_not_events_are_counted_in_time_so_the_peak_rate_is_not_below_the_mean() {
+    let (mut probe, mut tokens_by_second) = (Probe::streaming(), [0; 3]);
+    probe.event(running(1));
+    // 4.1 tokens an event, at 100 events a second.
+    for event in 1..=300_u32 {
+        probe.at(10 * event).event(running((1 + 41 * event / 10).into()));
+        tokens_by_second[(event as usize - 1) / 100] += probe.gaps.pop().unwrap().1;
+    }
+    let mean = probe.done().request().decode_tokens_per_second().unwrap();
+    assert_eq!((tokens_by_second, mean.round()), ([410; 3], 410.0));
+}
+
+#[test]
+fn speculation_is_timed_by_the_token_and_not_by_the_event() {
+    let mut probe = Probe::streaming();
+    for event in 0..=100_u32 {
+        probe.at(8.72 * f64::from(event)).event(running((1 + 256 * event / 100).into()));
+    }
+    let request = probe.done().request();
+    assert_eq!([request.tpot, Some(request.tbt.unwrap().mean)].map(millis), [Some(3.406); 2]);
+}
+
+#[test]
+fn tpot_is_the_same_whatever_the_ttft() {
+    for ttft in [1, 1000, 60_000] {
+        let mut probe = Probe::streaming();
+        (0..=10).for_each(|event| _ = probe.at(ttft + 30 * event).event(TOKEN));
+        assert_eq!(millis(probe.event(FINISH).event(usage(5, 31)).done().request().tpot), Some(10.0));
+    }
+}
+
+#[test]
+fn times_are_those_of_the_writes_however_late_the_client_receives_them() {
+    let mut probe = Probe::streaming();
+    probe.at(9).event(TOKEN).at(18).event(TOKEN).event(FINISH).event("[DONE]");
+    // Nagle's algorithm held the bytes back for a delayed acknowledgement, so the client has them only now.
+    let acknowledged = probe.sent;
+    let request = probe.at(58).reset(acknowledged).request();
+    assert_eq!([request.ttft, request.tpot, request.duration].map(millis), [9.0, 9.0, 18.0].map(Some));
+    assert_eq!(request.outcome, Outcome::Ok);
+}
+
+#[test]
 fn total_on_the_last_token_is_not_that_event_s_own_count() {
     let mut probe = Probe::streaming();
     probe.event(TOKEN).at(40).event(counted(0, r#""text":"a","finish_reason":"length""#, 5)).done();

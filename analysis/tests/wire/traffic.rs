@@ -9,6 +9,8 @@ pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const ASK_STREAM: &str = r#"{"model":"m","stream":true}"#;
 pub(crate) const STREAM_HEAD: &str =
     "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
+pub(crate) const LINES_HEAD: &str =
+    "HTTP/1.1 200 OK\r\nContent-Type: application/x-ndjson\r\nTransfer-Encoding: chunked\r\n\r\n";
 pub(crate) const LAST_CHUNK: &str = "0\r\n\r\n";
 pub(crate) const HEALTH: &str = "GET /health HTTP/1.1\r\nHost: h\r\n\r\n";
 pub(crate) const TOKEN: &str = r#"{"choices":[{"index":0,"delta":{"content":"a"}}]}"#;
