@@ -250,8 +250,10 @@ impl Answer {
         self.texts.drain(..)
     }
 
+    /// Beyond what every request holds, which the limit on live requests bounds.
     pub(super) fn buffered(&self) -> usize {
-        size_of::<Choice>() * self.choices.capacity() + size_of::<RequestEventKind>() * self.news.capacity()
+        size_of::<Choice>() * self.choices.capacity().saturating_sub(4)
+            + size_of::<RequestEventKind>() * self.news.capacity().saturating_sub(8)
     }
 
     pub(super) fn is(&self, habit: impl FnOnce(Provider) -> bool) -> bool {

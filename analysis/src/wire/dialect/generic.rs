@@ -1,5 +1,8 @@
 //! An API that no other dialect knows. Every event is taken for a token, and nothing in it is exported.
 
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -52,7 +55,8 @@ struct Event<'a> {
     error: Member<'a>,
 }
 
-/// Events need not be JSON.
+/// Events need not be JSON, and few are worth parsing.
 fn is_error(data: &[u8]) -> bool {
-    parse_object(data).is_ok_and(|event: Event| event.error.is_given())
+    static NAME: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""error""#));
+    NAME.find(data).is_some() && parse_object(data).is_ok_and(|event: Event| event.error.is_given())
 }

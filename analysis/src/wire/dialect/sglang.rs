@@ -2,6 +2,7 @@
 //! token, and the text is only glanced at.
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::Dialect;
 use super::json::{Member, parse_each, parse_object};
@@ -32,7 +33,7 @@ impl Dialect for Sglang {
     }
 
     fn recognises(&self, json: &[u8]) -> bool {
-        parse_each::<Generation>(json).is_ok_and(|results| results.iter().any(|it| it.meta_info.is_object()))
+        parse_each::<Generation>(json).is_ok_and(|results| results.iter().any(|it| it.meta_info.is_some()))
     }
 
     fn read_event(&self, data: &[u8], answer: &mut Answer) -> Result<(), Fault> {
@@ -40,11 +41,12 @@ impl Dialect for Sglang {
             answer.close();
             return Ok(());
         }
-        parse_object::<Generation>(data)?.tell(0, answer)
+        tell(data, 0, answer)
     }
 
     fn read_reply(&self, json: &[u8], answer: &mut Answer) -> Result<(), Fault> {
-        (0..).zip(parse_each::<Generation>(json)?.iter()).try_for_each(|(place, result)| result.tell(place, answer))
+        let results = parse_each::<&RawValue>(json)?;
+        (0..).zip(results.iter()).try_for_each(|(place, result)| tell(result.get().as_bytes(), place, answer))
     }
 
     fn read_prompt(&self, json: &[u8]) -> Option<Prompt> {
@@ -59,7 +61,7 @@ struct Generation<'a> {
     index: Member<'a>,
     text: Member<'a>,
     error: Member<'a>,
-    meta_info: Member<'a>,
+    meta_info: Option<MetaInfo<'a>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,30 +84,29 @@ struct Finish<'a> {
     status_code: Member<'a>,
 }
 
-impl Generation<'_> {
-    fn tell(&self, place: u32, answer: &mut Answer) -> Result<(), Fault> {
-        let info: MetaInfo = self.meta_info.object().unwrap_or_default();
-        let finish: Finish = info.finish_reason.object().unwrap_or_default();
-        answer.identify(|| Some(Provider::Sglang), || None, || info.id.name(MAX_NAME));
-        if self.error.is_given() || finish.status_code.scalar::<u16>() >= Some(400) {
-            answer.fail();
-            return Ok(());
-        }
-        let finish_reason = finish.kind.finish_reason();
-        let usage = Usage {
-            input: info.prompt_tokens.scalar(),
-            cached_input: info.cached_tokens.scalar(),
-            output: info.completion_tokens.scalar(),
-            reasoning: info.reasoning_tokens.scalar(),
-            speculation: finish_reason.as_ref().and_then(|_| speculation::read(self.meta_info)),
-        };
-        answer.read_choice(ChoiceEvent {
-            index: self.index.scalar().unwrap_or(place),
-            output: if self.text.is_filled() { Output::TextSoFar } else { Output::Nothing },
-            finish_reason,
-            usage: usage.unless_blank(),
-            counts_alone: true,
-            ..ChoiceEvent::default()
-        })
+fn tell(json: &[u8], place: u32, answer: &mut Answer) -> Result<(), Fault> {
+    let generation: Generation = parse_object(json)?;
+    let info = generation.meta_info.unwrap_or_default();
+    let finish: Finish = info.finish_reason.object().unwrap_or_default();
+    answer.identify(|| Some(Provider::Sglang), || None, || info.id.name(MAX_NAME));
+    if generation.error.is_given() || finish.status_code.scalar::<u16>() >= Some(400) {
+        answer.fail();
+        return Ok(());
     }
+    let finish_reason = finish.kind.finish_reason();
+    let usage = Usage {
+        input: info.prompt_tokens.scalar(),
+        cached_input: info.cached_tokens.scalar(),
+        output: info.completion_tokens.scalar(),
+        reasoning: info.reasoning_tokens.scalar(),
+        speculation: finish_reason.as_ref().and_then(|_| speculation::read(member(json, "meta_info")?)),
+    };
+    answer.read_choice(ChoiceEvent {
+        index: generation.index.scalar().unwrap_or(place),
+        output: if generation.text.is_filled() { Output::TextSoFar } else { Output::Nothing },
+        finish_reason,
+        usage: usage.unless_blank(),
+        counts_alone: true,
+        ..ChoiceEvent::default()
+    })
 }

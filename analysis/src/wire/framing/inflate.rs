@@ -12,8 +12,9 @@ use crate::wire::Fault;
 const MAX_INFLATED: usize = 64 << 20;
 /// 8 MiB, the most that HTTP allows a zstd window.
 const MAX_WINDOW_LOG: u32 = 23;
-/// About what either library holds, beside zstd's window.
-const STATE: usize = 160 << 10;
+/// About what each library holds, beside its output and zstd's window.
+const FLATE_STATE: usize = 80 << 10;
+const ZSTD_STATE: usize = 160 << 10;
 const PIECE: usize = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,15 +83,18 @@ impl Inflater {
             if self.inflated > MAX_INFLATED {
                 return Err(Fault::LimitExceeded);
             }
-            take(piece)?;
+            if !piece.is_empty() {
+                take(piece)?;
+            }
         }
     }
 
     pub(in crate::wire) fn buffered(&self) -> usize {
         match &self.decoder {
             // A window takes memory only as far as it has been written.
-            Decoder::Zstd(context) => context.sizeof().min(STATE + self.inflated),
-            Decoder::Gzip(_) | Decoder::Deflate(_) => STATE,
+            Decoder::Zstd(context) => context.sizeof().min(ZSTD_STATE + self.inflated),
+            Decoder::Gzip(decoder) => FLATE_STATE + decoder.get_ref().capacity(),
+            Decoder::Deflate(_) => FLATE_STATE,
         }
     }
 }
