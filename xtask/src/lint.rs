@@ -4,7 +4,7 @@ use anyhow::Result;
 use tokenprobe_tests::install::{conda_forge, on_path, pypi};
 
 use crate::setup;
-use crate::shell::{self, cargo, command, output, say};
+use crate::shell::{self, cargo, command, files, say};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
@@ -53,10 +53,4 @@ fn python() -> Result<()> {
     shell::run(ruff().args(["check", "--no-cache"]).args(&files))?;
     let mut mypy = command("python3");
     shell::run(mypy.env("PYTHONPATH", &tools).args(["-m", "mypy", "--cache-dir", "target/mypy"]).args(&files))
-}
-
-/// Those that are tracked, or would be.
-fn files(patterns: &[&str]) -> Result<Vec<String>> {
-    let list = ["ls-files", "-z", "--cached", "--others", "--exclude-standard", "--"];
-    Ok(output(command("git").args(list).args(patterns))?.split_terminator('\0').map(str::to_owned).collect())
 }

@@ -1,6 +1,7 @@
 //! `cargo xtask`: everything that a fresh clone needs done. docs/development.md is its manual.
 
 mod demo;
+mod gpu_kit;
 mod lint;
 mod setup;
 mod shell;
@@ -24,6 +25,8 @@ enum Task {
     Interop(test::Interop),
     /// Trace a real llama-server, and show the agent's figures beside a client's (as root, or through sudo)
     Demo(demo::Demo),
+    /// Build target/gpu-kit, a folder that checks tokenprobe on a machine with a GPU
+    GpuKit,
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Task::Test(test) => test.run(),
         Task::Interop(interop) => interop.run(),
         Task::Demo(demo) => demo.run(),
+        Task::GpuKit => gpu_kit::run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -13,9 +13,13 @@ pub(crate) fn say(what: &str) {
     eprintln!("==> {what}");
 }
 
+pub(crate) fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
 pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    command.current_dir(root());
     command
 }
 
@@ -42,6 +46,12 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
         command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run `{}`", line(command)))?;
     ensure!(output.status.success(), "`{}` failed ({})", line(command), output.status);
     Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
+}
+
+/// The files of the checkout that are tracked, or would be.
+pub(crate) fn files(patterns: &[&str]) -> Result<Vec<String>> {
+    let list = ["ls-files", "-z", "--cached", "--others", "--exclude-standard", "--"];
+    Ok(output(command("git").args(list).args(patterns))?.split_terminator('\0').map(str::to_owned).collect())
 }
 
 fn line(command: &Command) -> String {

@@ -1,0 +1,1 @@
+"""The sections of the report. Each module's `section` gives its checks."""
