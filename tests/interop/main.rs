@@ -1,6 +1,7 @@
 //! tokenprobe among real programs. `cargo xtask interop` installs them and runs this.
 
 mod jaeger;
+mod kit;
 mod llama;
 mod nvidia;
 mod prometheus;

@@ -11,6 +11,7 @@ use tokenprobe_tests::programs::jaeger::Jaeger;
 use tokenprobe_tests::programs::llama::Llama;
 use tokenprobe_tests::programs::nvidia::Nvidia;
 use tokenprobe_tests::programs::prometheus::Prometheus;
+use tokenprobe_tests::programs::pytorch;
 
 use crate::setup;
 use crate::shell::{self, cargo, say};
@@ -52,12 +53,15 @@ enum Suite {
     Prometheus,
     /// The shim and the uprobes with NVIDIA's own driver library and CUPTI
     Nvidia,
+    /// The GPU kit, rehearsed with PyTorch on the CPU
+    Kit,
 }
 
 impl Suite {
     /// The tests would do this themselves, but as root.
     fn install(self) -> Result<()> {
         match self {
+            Self::Kit => pytorch::install().map(drop),
             Self::Llama => Llama::install().map(drop),
             Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
             Self::Nvidia => Nvidia::install().map(drop),

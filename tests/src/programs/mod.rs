@@ -5,6 +5,7 @@ pub mod llama;
 pub mod nvidia;
 pub mod ollama;
 pub mod prometheus;
+pub mod pytorch;
 pub mod sglang;
 pub mod smollm2;
 
