@@ -92,10 +92,10 @@ class ScheduleTest(unittest.TestCase):
         with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
             folder = Path(name)
             report = Report(folder)
-            Schedule(report, folder / "log", broke_off.append).run(sections, 5005)
+            Schedule(report, folder / "log", broke_off.append).run(sections, 10_010)
             verdicts = [it["verdict"] for it in json.loads((folder / "report.json").read_text())["findings"]]
             self.assertFalse(report.conclude(0))
             self.assertIn("KeyError: 'bug'", (folder / "log").read_text())
         self.assertEqual(verdicts, ["FAILED", "FAILED", "note", "FAILED", "note", "FAILED", "note", "not run", "met"])
-        self.assertEqual(broke_off, [True, True, False, False, False])
+        self.assertEqual(broke_off, [True, True, True, False, False, False])
         self.assertEqual(signal.getitimer(signal.ITIMER_REAL), (0, 0))
