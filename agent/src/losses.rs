@@ -11,6 +11,7 @@ pub(crate) enum Stage {
     Capture,
     Wire,
     Gpu,
+    EngineMetrics,
     Export,
 }
 

@@ -2,6 +2,7 @@
 
 mod capture;
 mod command;
+mod engine_metrics;
 mod export;
 mod gpu;
 mod host;

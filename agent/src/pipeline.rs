@@ -14,6 +14,7 @@ use tokenprobe_analysis::{Analyzer, Event, Fault, Pid, Timestamp, Wire, WireOutp
 use tracing::{info, warn};
 
 use crate::capture::{Capture, Mutes, Record};
+use crate::engine_metrics::EngineMetrics;
 use crate::export::Outputs;
 use crate::gpu::GpuSources;
 use crate::host;
@@ -29,6 +30,7 @@ pub(crate) struct Pipeline {
     wire: Wire,
     analyzer: Analyzer,
     outputs: Outputs,
+    engines: Option<EngineMetrics>,
     mutes: Mutes,
     selection: Arc<Selection>,
     uprobes: SyncSender<News>,
@@ -63,6 +65,7 @@ impl Drop for ExitOnPanic {
 impl Pipeline {
     pub(crate) fn new(
         outputs: Outputs,
+        engines: Option<EngineMetrics>,
         mutes: Mutes,
         selection: Arc<Selection>,
         uprobes: SyncSender<News>,
@@ -72,6 +75,7 @@ impl Pipeline {
             wire: Wire::new(rand::random()),
             analyzer: Analyzer::default(),
             outputs,
+            engines,
             mutes,
             selection,
             uprobes,
@@ -106,6 +110,7 @@ impl Pipeline {
         self.poll_wire();
         self.analyzer.finish();
         self.poll_analyzer();
+        self.outputs.observe(host::now(), &self.analyzer);
         self.outputs.close();
     }
 
@@ -122,6 +127,7 @@ impl Pipeline {
         if !self.analyzer.is_idle() {
             self.analyze(&Event::Tick(at));
         }
+        self.outputs.observe(at, &self.analyzer);
     }
 
     fn handle_record(&mut self, record: Record<'_>) {
@@ -194,6 +200,9 @@ impl Pipeline {
 
     fn analyze(&mut self, event: &Event) {
         self.outputs.record(event);
+        if let Some(engines) = &mut self.engines {
+            engines.notice(event);
+        }
         self.analyzer.handle_event(event);
         self.poll_analyzer();
     }

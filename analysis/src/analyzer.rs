@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::correlate::Correlator;
+use crate::report::LiveRequest;
 use crate::tracker::Tracker;
 use crate::{Event, Report};
 
@@ -27,6 +28,11 @@ impl Analyzer {
     /// Whether nothing waits for a deadline, so that a tick would change nothing.
     pub fn is_idle(&self) -> bool {
         self.correlator.is_idle()
+    }
+
+    /// In no order.
+    pub fn live_requests(&self) -> impl Iterator<Item = LiveRequest<'_>> {
+        self.tracker.live_requests()
     }
 
     /// Reports all that still waits: no more events will come.

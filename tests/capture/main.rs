@@ -16,6 +16,7 @@ mod attaching;
 mod bad_input;
 mod calls;
 mod endings;
+mod engine_metrics;
 mod launching;
 mod scene;
 mod selection;

@@ -42,7 +42,7 @@ pub(crate) fn whole_reply(tokens: usize) -> String {
 pub(crate) struct Server {
     pub(crate) puppet: Puppet,
     pub(crate) address: SocketAddr,
-    listener: i32,
+    pub(crate) listener: i32,
 }
 
 /// Both ends of a connection.

@@ -269,6 +269,7 @@ impl Authority {
     pub(crate) fn server(&self, asks_for_client_certificate: bool) -> ServerConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
+        #[expect(deprecated, reason = "ring is what the agent is built with")]
         let provider = Arc::new(ring::default_provider());
         let clients = match asks_for_client_certificate {
             true => WebPkiClientVerifier::builder_with_provider(roots.into(), Arc::clone(&provider)).build().unwrap(),

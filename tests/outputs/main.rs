@@ -1,12 +1,15 @@
 //! Every output, seen from outside: the real binary replays made-up recordings, so none of this needs root.
 
 mod collector;
+mod gauges;
 mod json;
 mod metrics;
+mod model_names;
 mod otlp;
 mod recording;
 mod replay;
 mod script;
+mod sglang;
 mod spans;
 mod steps;
 mod terminal;

@@ -12,14 +12,14 @@ use crate::replay::Replay;
 use crate::script::{Stream, prefill_stall};
 
 /// The sum of the samples called `name` whose labels include `label`.
-fn sum(page: &str, name: &str, label: &str) -> Option<f64> {
+pub(crate) fn sum(page: &str, name: &str, label: &str) -> Option<f64> {
     let samples = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(label));
     let total = samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)?;
     Some((total * 1e6).round() / 1e6)
 }
 
 #[track_caller]
-fn assert_samples(page: &str, expected: &[(&str, &str, f64)]) {
+pub(crate) fn assert_samples(page: &str, expected: &[(&str, &str, f64)]) {
     for &(name, label, value) in expected {
         assert_eq!(sum(page, name, label), Some(value), "{name} with {label} in:\n{page}");
     }
@@ -103,37 +103,14 @@ fn gpu_time_is_counted_by_device_by_part_and_by_request() {
 }
 
 #[test]
-fn flood_of_model_names_is_bounded_and_leaves_room_for_the_real_one() {
-    let junk = |id| Stream { model: format!("junk-{id}"), ..Stream::new(id) };
-    let refused = |id| Stream { model: format!("unknown-{id}"), ..Stream::refused(id) };
-    let streams: Vec<_> =
-        (1..=50).map(refused).chain((51..=150).map(junk)).chain((151..=160).map(Stream::new)).collect();
-    let page = Replay::of(&streams).metrics_page();
-
-    let names = page.split("gen_ai_request_model=\"").skip(1).map(|rest| rest.split('"').next().unwrap());
-    assert_eq!(names.collect::<BTreeSet<_>>().len(), 32 + ["smollm2", "_OTHER"].len());
-    assert!(!page.contains("unknown-"));
-    assert!(sum(&page, "tokenprobe_requests_total", "smollm2") >= Some(9.0), "{page}");
-    assert_samples(&page, &[("tokenprobe_requests_total", "", 160.0)]);
-}
-
-#[test]
-fn model_name_stays_text_in_a_label_and_an_empty_one_is_no_label() {
-    let named = |id, model: &str| Stream { model: model.to_owned(), ..Stream::new(id) };
-    let page = Replay::of(&[named(1, "a\"} 1\n\\\u{1b}"), named(2, "")]).metrics_page();
-    assert_samples(&page, &[("tokenprobe_requests_total", r#"gen_ai_request_model="a\"} 1\\n\\\\u{1b}""#, 1.0)]);
-    assert!(!page.contains("model=\"\""));
-}
-
-#[test]
 fn page_and_otlp_carry_the_same_metrics_under_the_documented_names() {
     let collector = Collector::start(Protocol::Http);
     let page = collector.receive(Replay::of_file(VERSION_1)).flag("--json", "-").metrics_page();
     let received = collector.received();
 
     let translate = |metric: &Metric| {
-        let unit =
-            [("s", "_seconds"), ("By", "_bytes"), ("J", "_joules")].into_iter().find(|unit| unit.0 == metric.unit);
+        let units = [("s", "_seconds"), ("By", "_bytes"), ("J", "_joules"), ("{token}/s", "_per_second")];
+        let unit = units.into_iter().find(|unit| unit.0 == metric.unit);
         let total = if matches!(&metric.data, Some(Data::Sum(sum)) if sum.is_monotonic) { "_total" } else { "" };
         format!("| `{}` | `{}{}{total}` |", metric.name, metric.name.replace('.', "_"), unit.map_or("", |unit| unit.1))
     };

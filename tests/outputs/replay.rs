@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{PipeReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -26,11 +26,21 @@ impl Replay {
     }
 
     pub(crate) fn of_file(contents: impl AsRef<[u8]>) -> Self {
+        Self::reading("input").file("input", contents)
+    }
+
+    pub(crate) fn of_pipe(pipe: PipeReader) -> Self {
+        let mut replay = Self::reading("-");
+        replay.command.stdin(pipe);
+        replay
+    }
+
+    fn reading(input: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let create = |name| File::create(dir.path().join(name)).unwrap();
         let mut command = Command::new(agent_path());
-        command.args(["replay", "input"]).current_dir(&dir).env_clear().stdout(create("stdout")).stderr(create("log"));
-        Self { command, dir }.file("input", contents)
+        command.args(["replay", input]).current_dir(&dir).env_clear().stdout(create("stdout")).stderr(create("log"));
+        Self { command, dir }
     }
 
     pub(crate) fn file(self, name: &str, contents: impl AsRef<[u8]>) -> Self {

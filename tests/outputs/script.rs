@@ -14,6 +14,11 @@ pub(crate) struct Stream {
     pub(crate) id: u64,
     pub(crate) start: u64,
     pub(crate) model: String,
+    /// The model that the reply names, if it is not the one asked for.
+    pub(crate) answers_as: Option<&'static str>,
+    pub(crate) structured: bool,
+    /// When the reply is written, if it is not streamed.
+    pub(crate) whole_at: Option<u64>,
     /// The caller's span id and its sampled flag.
     pub(crate) parent: Option<(&'static str, bool)>,
     pub(crate) status: u16,
@@ -31,6 +36,9 @@ impl Stream {
             id,
             start,
             model: "smollm2".to_owned(),
+            answers_as: None,
+            structured: false,
+            whole_at: None,
             parent: None,
             status: 200,
             token_times: (0..11).map(|token| start + 200 * MS + token * 10 * MS).collect(),
@@ -64,18 +72,24 @@ impl Stream {
             "server_address": "127.0.0.1", "server_port": 8000, "route": "/v1/chat/completions", "operation": "chat",
             "trace": {"trace_id": self.trace_id(), "span_id": self.span_id(), "parent": parent},
         });
+        let (stream, responded) = (self.whole_at.is_none(), self.whole_at.unwrap_or(read));
+        let asked = json!({
+            "model": self.model, "stream": stream, "max_tokens": 4096, "temperature": 0.5,
+            "structured_output": self.structured,
+        });
         let mut kinds = vec![
             (self.start, json!({"started": head})),
-            (read, json!({"asked": {"model": self.model, "stream": true, "max_tokens": 4096, "temperature": 0.5}})),
-            (read, json!({"responded": {"status": self.status, "streamed": self.status == 200}})),
+            (read, json!({"asked": asked})),
+            (responded, json!({"responded": {"status": self.status, "streamed": stream && self.status == 200}})),
         ];
         if let Some(&first) = self.token_times.first() {
-            let responder = json!({"provider": "vllm", "model": self.model, "response_id": "chatcmpl-1"});
+            let model = self.answers_as.unwrap_or(&self.model);
+            let responder = json!({"provider": "vllm", "model": model, "response_id": "chatcmpl-1"});
             kinds.push((first, json!({"identified": responder})));
         }
         let token = json!({"token": {"choice": 0, "content": "answer", "tokens": self.tokens_in_each}});
         kinds.extend(self.token_times.iter().map(|&at| (at, token.clone())));
-        let last = self.token_times.last().copied().unwrap_or(read);
+        let last = self.token_times.last().copied().unwrap_or(responded);
         if self.outcome == "ok" {
             kinds.push((last, json!({"finished": {"choice": 0, "reason": "stop"}})));
         }

@@ -19,13 +19,6 @@ fn stalls_show_with_their_cause() {
 }
 
 #[test]
-fn control_characters_in_a_model_name_stay_text() {
-    let stream = Stream { model: "模型\u{1b}[2J\u{9b}\r\n\u{202e}\"".to_owned(), ..Stream::new(1) };
-    let shown = Replay::of(&[stream]).run().succeeded().stdout;
-    assert!(shown.contains(r#"chat 模型\u{1b}[2J\u{9b}\r\n\u{202e}""#), "{shown}");
-}
-
-#[test]
 fn closed_standard_output_is_one_message_and_a_count() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

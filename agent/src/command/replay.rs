@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use tokenprobe_analysis::Analyzer;
+use tokenprobe_analysis::event::RequestEvent;
+use tokenprobe_analysis::{Analyzer, Event, Timestamp};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
@@ -32,14 +33,19 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     let losses = Losses::default();
     let mut outputs = runtime.block_on(Outputs::open_lossless(&args.outputs, &losses))?;
 
-    let mut analyzer = Analyzer::default();
+    let (mut analyzer, mut now) = (Analyzer::default(), Timestamp::default());
     let mut played = recording.play(|event| {
         outputs.record(event);
         analyzer.handle_event(event);
         export_reports(&mut analyzer, &mut outputs);
+        if let &(Event::Tick(at) | Event::Request(RequestEvent { at, .. })) = event {
+            now = at;
+            outputs.observe(now, &analyzer);
+        }
     });
     analyzer.finish();
     export_reports(&mut analyzer, &mut outputs);
+    outputs.observe(now, &analyzer);
 
     if played.is_ok() && args.outputs.serves_metrics() {
         played = runtime.block_on(serve_until_signal(&outputs));

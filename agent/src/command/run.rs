@@ -8,6 +8,7 @@ use anyhow::Result;
 use tracing::info;
 
 use crate::capture::{Capture, Mutes};
+use crate::engine_metrics::{self, EngineMetrics, EngineMetricsArgs};
 use crate::export::{OutputArgs, Outputs};
 use crate::gpu::{GpuArgs, GpuSources};
 use crate::host;
@@ -35,6 +36,9 @@ pub(crate) struct Args {
     outputs: OutputArgs,
 
     #[command(flatten)]
+    engines: EngineMetricsArgs,
+
+    #[command(flatten)]
     gpu: GpuArgs,
 }
 
@@ -53,7 +57,9 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     let mut probes = Probes::attach(args.capture, args.targets.any_cgroup())?;
     let capture = Capture::new(&mut probes, &losses, &outputs.meter())?;
     let mutes = Mutes::new(&mut probes)?;
+    let named = engine_metrics::named_servers(&targets);
     let selection = Arc::new(Selection::new(&mut probes, targets)?);
+    let engines = EngineMetrics::start(&args.engines, named, outputs.gauges(), &selection, &losses)?;
     let wanted = Wanted { libc: args.capture == CaptureMode::Uprobes, libcuda: args.gpu.mode.uses_uprobes() };
     let uprobes = Uprobes::attach(probes, Arc::clone(&selection), wanted, &losses)?;
 
@@ -66,7 +72,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
         1 => info!("tracing 1 process by {}", args.capture),
         count => info!("tracing {count} processes by {}", args.capture),
     }
-    let pipeline = Pipeline::new(outputs, mutes, selection, uprobes.follow()?, &losses).start(capture, gpu)?;
+    let pipeline = Pipeline::new(outputs, engines, mutes, selection, uprobes.follow()?, &losses).start(capture, gpu)?;
 
     let status = match server {
         Some(server) => server.wait(&mut signals),

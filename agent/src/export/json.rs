@@ -1,16 +1,18 @@
 //! `--json`: one line for each finished request. docs/outputs.md lists the fields; unknown ones are `null`.
 
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
 use tokenprobe_analysis::report::{GapParts, GapSummary, Request, Stall, Steps};
 use tokenprobe_analysis::{Pid, SpanId, TraceId};
 
 use super::line_file::LineFile;
 use super::queue::{Draining, Limits, Names, Queue, Queues};
-use super::seconds;
+use super::{is_printable, seconds};
 
 const NAMES: Names = Names { queue: "json", full: "json_queue_full", failed: "json_write_failed" };
 
@@ -37,9 +39,24 @@ impl JsonLines {
 }
 
 pub(super) fn push_line(lines: &mut Vec<u8>, value: &impl Serialize) -> serde_json::Result<()> {
-    serde_json::to_writer(&mut *lines, value)?;
+    value.serialize(&mut Serializer::with_formatter(&mut *lines, TerminalSafe))?;
     lines.push(b'\n');
     Ok(())
+}
+
+/// JSON must escape only the controls below a space. Others steer a terminal too, or turn the text around.
+struct TerminalSafe;
+
+impl Formatter for TerminalSafe {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, writer: &mut W, text: &str) -> io::Result<()> {
+        if text.bytes().all(|byte| byte <= b'~') {
+            return writer.write_all(text.as_bytes());
+        }
+        text.chars().try_for_each(|character| match is_printable(character) {
+            true => write!(writer, "{character}"),
+            false => character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(writer, "\\u{unit:04x}")),
+        })
+    }
 }
 
 pub(super) fn start_time(request: &Request) -> SystemTime {

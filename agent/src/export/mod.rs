@@ -18,11 +18,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use opentelemetry::metrics::{Meter, MeterProvider};
 use opentelemetry_sdk::metrics::SdkMeterProvider;
-use tokenprobe_analysis::{Event, Report};
+use tokenprobe_analysis::{Analyzer, Event, Report, Timestamp};
 use tracing::warn;
 
 use self::json::JsonLines;
-use self::metrics::Metrics;
+pub(crate) use self::metrics::{Gauge, Gauges, Reading, RecentRatio, Served};
+use self::metrics::{Metrics, Sglang};
 use self::otlp::Otlp;
 pub(crate) use self::otlp::is_worth_logging;
 use self::page::{ListenAddress, Page};
@@ -60,9 +61,18 @@ pub(crate) struct OutputArgs {
     #[arg(long, env = "TOKENPROBE_METRICS_ADDR", value_name = "ADDR")]
     metrics_addr: Option<ListenAddress>,
 
+    /// Also serve the serving metrics under another server's names, so that its dashboards work
+    #[arg(long, env = "TOKENPROBE_METRICS_COMPAT", value_name = "SERVER", ignore_case = true)]
+    metrics_compat: Option<Compat>,
+
     /// Export spans and metrics by OTLP, such as to `http://localhost:4318`; the OTEL_* variables work too
     #[arg(long, env = "TOKENPROBE_OTLP_ENDPOINT", value_name = "URL", hide_env_values = true)]
     otlp_endpoint: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Compat {
+    Sglang,
 }
 
 impl OutputArgs {
@@ -109,17 +119,24 @@ impl Outputs {
             args.steps.is_none() || ![&args.json, &args.record].contains(&&args.steps),
             "--steps names the file of --json or --record: give each its own"
         );
+        ensure!(
+            args.metrics_compat.is_none() || args.serves_metrics(),
+            "--metrics-compat adds names to the metrics page, and none is served: add --metrics-addr"
+        );
         let otlp = Otlp::from_environment(args.otlp_endpoint.as_deref())?;
         let exports_metrics = args.serves_metrics() || otlp.metrics.is_some();
         let stdout_is_taken = args.record.iter().chain(&args.steps).any(|path| line_file::is_standard_output(path));
         let prints = !(args.json.is_some() || exports_metrics || otlp.spans.is_some() || stdout_is_taken);
 
         let mut provider = SdkMeterProvider::builder().with_resource(otlp::resource());
-        let mut page = None;
+        let (gauges, mut page, mut sglang) = (Gauges::default(), None, None);
         if let Some(address) = &args.metrics_addr {
             let registry = prometheus::Registry::new();
             let reader = opentelemetry_prometheus::exporter().with_registry(registry.clone()).scope_info_enabled(false);
             provider = provider.with_reader(reader.build().context("cannot set up the metrics page")?);
+            if args.metrics_compat == Some(Compat::Sglang) {
+                sglang = Some(Sglang::register(&registry, &gauges).context("cannot set up SGLang's names")?);
+            }
             page = Some(Page::serve(address, registry).await?);
         }
         if let Some(collector) = otlp.metrics {
@@ -136,7 +153,7 @@ impl Outputs {
             json: args.json.as_deref().map(|path| JsonLines::open(path, &queues)).transpose()?,
             steps: args.steps.as_deref().map(|path| StepLines::open(path, &queues)).transpose()?,
             recorder: args.record.as_deref().map(|path| Recorder::open(path, &queues)).transpose()?,
-            metrics: exports_metrics.then(|| Metrics::new(&meter, losses)),
+            metrics: exports_metrics.then(|| Metrics::new(&meter, gauges, sglang, losses)),
             page,
             provider,
             queues,
@@ -146,6 +163,11 @@ impl Outputs {
     /// For instruments that are not made from reports.
     pub(crate) fn meter(&self) -> Meter {
         self.queues.meter.clone()
+    }
+
+    /// Where readings of the engines go, if any output takes metrics.
+    pub(crate) fn gauges(&self) -> Option<Gauges> {
+        self.metrics.as_ref().map(Metrics::gauges)
     }
 
     /// The probes are attached.
@@ -179,6 +201,13 @@ impl Outputs {
             if let Some(spans) = &self.spans {
                 spans.export(request);
             }
+        }
+    }
+
+    /// Brings the gauges of live requests up to date. It is cheap enough to follow every event.
+    pub(crate) fn observe(&mut self, now: Timestamp, analyzer: &Analyzer) {
+        if let Some(metrics) = &mut self.metrics {
+            metrics.observe(now, analyzer.live_requests());
         }
     }
 
@@ -231,10 +260,14 @@ fn seconds(duration: Duration) -> f64 {
 pub(crate) fn printable(text: &str) -> String {
     let mut printable = String::with_capacity(text.len());
     for character in text.chars() {
-        match character {
-            '"' | '\'' | '\\' => printable.push(character),
-            _ => printable.extend(character.escape_debug()),
+        match is_printable(character) {
+            true => printable.push(character),
+            false => printable.extend(character.escape_debug()),
         }
     }
     printable
+}
+
+fn is_printable(character: char) -> bool {
+    matches!(character, '"' | '\'' | '\\') || character.escape_debug().len() == 1
 }

@@ -17,6 +17,8 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tracing::info;
 
+use super::metrics::with_sglangs_bounds;
+
 /// An address as it was typed, and the socket addresses to try for it, in order.
 #[derive(Clone, Debug)]
 pub(super) struct ListenAddress {
@@ -86,10 +88,15 @@ async fn readiness(ready: Arc<AtomicBool>) -> (StatusCode, &'static str) {
 /// One at a time and off the runtime's threads, because instruments may read files or ask a driver.
 async fn scrape(registry: Arc<Mutex<Registry>>) -> Response {
     let registry = registry.lock_owned().await;
-    match tokio::task::spawn_blocking(move || TextEncoder::new().encode_to_string(&registry.gather())).await {
+    match tokio::task::spawn_blocking(move || encode(&registry)).await {
         Ok(Ok(page)) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page).into_response(),
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "cannot collect the metrics\n").into_response(),
     }
+}
+
+fn encode(registry: &Registry) -> prometheus::Result<String> {
+    let page = TextEncoder::new().encode_to_string(&registry.gather())?;
+    Ok(page.split_inclusive('\n').map(with_sglangs_bounds).collect())
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
 //! What [`Analyzer`](crate::Analyzer) found: the input of every exporter.
 
+mod live;
 mod request;
 mod steps;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use live::{LiveRequest, Phase};
 pub use request::{Count, CountSource, GapSummary, Request};
 pub use steps::{GapParts, Stall, StallCause, Step, StepKind, StepSource, StepToken, Steps};
 

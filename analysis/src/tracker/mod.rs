@@ -14,7 +14,7 @@ use self::tokenized::{Tokenized, Untold};
 use crate::event::{
     Content, Counting, Outcome, Parameters, RequestEvent, RequestEventKind, RequestHead, TokenEvent, Usage,
 };
-use crate::report::{Count, CountSource, Request, Series};
+use crate::report::{Count, CountSource, LiveRequest, Phase, Request, Series};
 use crate::{Report, RequestId, Timestamp};
 
 #[derive(Default)]
@@ -41,6 +41,16 @@ impl Tracker {
         }
     }
 
+    pub(crate) fn live_requests(&self) -> impl Iterator<Item = LiveRequest<'_>> {
+        self.live.iter().map(|(&id, live)| LiveRequest {
+            id,
+            series: &live.series,
+            phase: live.phase,
+            input_tokens: live.input_tokens().map(|count| count.tokens),
+            output_tokens: live.output_tokens().map_or(0, |count| count.tokens),
+        })
+    }
+
     /// The requests that never ended, as in a recording that was cut off.
     pub(crate) fn finish(&mut self, reports: &mut VecDeque<Report>) -> impl IntoIterator<Item = Box<Request>> + use<> {
         let mut unended: Vec<_> = self.live.drain().collect();
@@ -60,6 +70,7 @@ struct Live {
     series: Arc<Series>,
     response_id: Option<Arc<str>>,
     streamed: bool,
+    phase: Phase,
     http_status: Option<u16>,
     first_token: Option<Timestamp>,
     first_answer: Option<Timestamp>,
@@ -84,6 +95,7 @@ impl Live {
             }),
             response_id: None,
             streamed: false,
+            phase: Phase::Waiting,
             http_status: None,
             first_token: None,
             first_answer: None,
@@ -99,12 +111,12 @@ impl Live {
             RequestEventKind::Token(token) => self.token(at, token, reports),
             RequestEventKind::Asked(parameters) => {
                 self.parameters = Parameters::clone(parameters);
-                self.streamed = parameters.stream.unwrap_or(false);
+                self.set_streamed(parameters.stream.unwrap_or(false));
                 self.regroup(Series { request_model: parameters.model.clone(), ..Series::clone(&self.series) });
             }
             RequestEventKind::Responded { status, streamed } => {
                 self.http_status = Some(*status);
-                self.streamed = *streamed;
+                self.set_streamed(*streamed);
             }
             RequestEventKind::Identified(responder) => {
                 let known = Series::clone(&self.series);
@@ -125,6 +137,13 @@ impl Live {
         }
     }
 
+    fn set_streamed(&mut self, streamed: bool) {
+        self.streamed = streamed;
+        if self.phase != Phase::Running {
+            self.phase = if streamed { Phase::Waiting } else { Phase::NotStreamed };
+        }
+    }
+
     fn regroup(&mut self, series: Series) {
         if *self.series != series {
             self.series = Arc::new(series);
@@ -140,6 +159,7 @@ impl Live {
         let gap = self.decode.token(at, token);
         if self.first_token.is_none() {
             self.first_token = Some(at);
+            self.phase = Phase::Running;
             reports.push_back(Report::FirstToken { series: self.series.clone(), ttft: at.since(self.start) });
         }
         let event = Untold { gap, reported: token.tokens };

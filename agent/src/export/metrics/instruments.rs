@@ -31,6 +31,7 @@ pub(super) struct Instruments {
     pub(super) step_duration: Histogram<f64>,
     pub(super) batch_size: Histogram<f64>,
     pub(super) requests: Counter<u64>,
+    pub(super) structured: Counter<u64>,
     pub(super) stalls: Counter<u64>,
     // Floats, because a server can report any number and the SDK adds integers unchecked.
     pub(super) input_tokens: Counter<f64>,
@@ -62,6 +63,7 @@ impl Instruments {
             step_duration: gap("tokenprobe.step.duration", "Duration of an engine's steps"),
             batch_size: histogram("tokenprobe.step.batch_size", "{stream}", BATCH_SIZES, "Streams served by a step"),
             requests: count("tokenprobe.requests", "{request}", "Finished requests"),
+            structured: count("tokenprobe.requests.structured_output", "{request}", "Requests for structured output"),
             stalls: count("tokenprobe.stalls", "{stall}", "Gaps far longer than their request's median"),
             input_tokens: sum("tokenprobe.tokens.input", "{token}", "Input tokens, cached ones included"),
             output_tokens: sum("tokenprobe.tokens.output", "{token}", "Output tokens, reasoning included"),

@@ -1,7 +1,11 @@
 //! Reports to measurements, on one set of instruments for both OTLP and Prometheus.
 
+mod gauges;
 mod instruments;
+mod load;
 mod models;
+mod recent;
+mod sglang;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,17 +13,18 @@ use std::time::Duration;
 
 use opentelemetry::metrics::{BoundHistogram, Meter};
 use opentelemetry::{KeyValue, Value};
-use tokenprobe_analysis::Report;
 use tokenprobe_analysis::event::Outcome;
-use tokenprobe_analysis::report::{Count, CountSource, GapParts, Request, Series, Step, Steps};
+use tokenprobe_analysis::report::{Count, CountSource, GapParts, LiveRequest, Request, Series, Step, Steps};
+use tokenprobe_analysis::{Report, Timestamp};
 
+pub(crate) use self::gauges::{Gauge, Gauges, Reading, Served};
 use self::instruments::Instruments;
+use self::load::Load;
 use self::models::Models;
+pub(crate) use self::recent::RecentRatio;
+pub(super) use self::sglang::{Sglang, with_sglangs_bounds};
 use super::{printable, seconds};
 use crate::losses::{LossCounter, Losses, Stage};
-
-/// OpenTelemetry's word for a label value that is not kept.
-const OTHER_MODEL: &str = "_OTHER";
 
 /// A histogram takes one sample at a time, and a server can claim any number of tokens for an event.
 const MOST_TOKENS_IN_AN_EVENT: u32 = 4096;
@@ -29,6 +34,8 @@ const MOST_BOUND_SERIES: usize = 4096;
 
 pub(super) struct Metrics {
     instruments: Instruments,
+    sglang: Option<Sglang>,
+    load: Load,
     models: Models,
     gaps: HashMap<Arc<Series>, GapHistograms>,
     excess_tokens: LossCounter,
@@ -38,17 +45,29 @@ pub(super) struct Metrics {
 struct GapHistograms {
     tokens: BoundHistogram<f64>,
     chunks: BoundHistogram<f64>,
+    sglang: Option<prometheus::Histogram>,
 }
 
 impl Metrics {
-    pub(super) fn new(meter: &Meter, losses: &Losses) -> Self {
+    pub(super) fn new(meter: &Meter, gauges: Gauges, sglang: Option<Sglang>, losses: &Losses) -> Self {
+        gauges.observe(meter);
         instruments::observe_agent(meter, losses.clone());
         Self {
             instruments: Instruments::new(meter),
+            sglang,
+            load: Load::new(gauges),
             models: Models::default(),
             gaps: HashMap::new(),
             excess_tokens: losses.counter(Stage::Wire, "excess_tokens_in_event"),
         }
+    }
+
+    pub(super) fn gauges(&self) -> Gauges {
+        self.load.gauges.clone()
+    }
+
+    pub(super) fn observe<'a>(&mut self, now: Timestamp, live: impl Iterator<Item = LiveRequest<'a>>) {
+        self.load.observe(now, live, &self.models);
     }
 
     pub(super) fn export(&mut self, report: &Report) {
@@ -56,6 +75,9 @@ impl Metrics {
             Report::FirstToken { series, ttft } => {
                 self.count_answer(series);
                 self.instruments.ttft.record(seconds(*ttft), &self.labels(series));
+                if let Some(sglang) = &self.sglang {
+                    sglang.first_token(&self.load.served(series, &self.models), *ttft);
+                }
             }
             Report::Gap { series, gap, tokens } => self.gap(series, *gap, *tokens),
             Report::Step(step) => self.step(step),
@@ -64,6 +86,11 @@ impl Metrics {
                     self.count_answer(&request.series);
                 }
                 self.request(request);
+                let served = self.load.served(&request.series, &self.models);
+                self.load.note_end(request, &served);
+                if let Some(sglang) = &self.sglang {
+                    sglang.request(&served, request);
+                }
             }
         }
     }
@@ -75,14 +102,11 @@ impl Metrics {
                 self.gaps.clear();
             }
         }
+        self.load.note_answer(series, &self.models);
     }
 
     fn labels(&self, series: &Series) -> Vec<KeyValue> {
-        // To Prometheus an empty value is no label, so it would be a second series of the same name.
-        let model = |key, name: &Option<Arc<str>>| {
-            let name = name.as_deref().filter(|name| !name.is_empty())?;
-            Some(KeyValue::new(key, printable(if self.models.is_admitted(name) { name } else { OTHER_MODEL })))
-        };
+        let model = |key, name| Some(KeyValue::new(key, self.models.label(name)?));
         let labels = [
             Some(label("gen_ai.operation.name", series.operation)),
             series.provider.as_deref().map(|name| KeyValue::new("gen_ai.provider.name", printable(name))),
@@ -102,15 +126,23 @@ impl Metrics {
                 }
                 let (labels, Instruments { between_tokens, between_chunks, .. }) =
                     (self.labels(series), &self.instruments);
-                let bound =
-                    GapHistograms { tokens: between_tokens.bind(&labels), chunks: between_chunks.bind(&labels) };
+                let served = self.load.served(series, &self.models);
+                let bound = GapHistograms {
+                    tokens: between_tokens.bind(&labels),
+                    chunks: between_chunks.bind(&labels),
+                    sglang: self.sglang.as_ref().map(|sglang| sglang.between_tokens(&served)),
+                };
                 self.gaps.entry(Arc::clone(series)).or_insert(bound)
             }
         };
         let gap = seconds(gap);
         histograms.chunks.record(gap);
+        let each = gap / f64::from(tokens);
         for _ in 0..tokens.min(MOST_TOKENS_IN_AN_EVENT) {
-            histograms.tokens.record(gap / f64::from(tokens));
+            histograms.tokens.record(each);
+            if let Some(sglang) = &histograms.sglang {
+                sglang.observe(each);
+            }
         }
         if tokens > MOST_TOKENS_IN_AN_EVENT {
             self.excess_tokens.add((tokens - MOST_TOKENS_IN_AN_EVENT).into());
@@ -134,6 +166,7 @@ impl Metrics {
         let and = |label| [labels.as_slice(), &[label]].concat();
 
         instruments.requests.add(1, &and(label("outcome", request.outcome)));
+        instruments.structured.add(request.parameters.structured_output.into(), &labels);
         let ok = |time: Option<Duration>| time.filter(|_| request.outcome == Outcome::Ok);
         let failed = error_type(request).map(|kind| and(KeyValue::new("error.type", kind)));
         for (histogram, time, labels) in [
