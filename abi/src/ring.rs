@@ -10,6 +10,8 @@ pub const RING_BYTES: u32 = 16 << 20;
 pub enum RecordKind {
     /// A [`SocketRecord`], followed by the server's address as 16 bytes, IPv4 in its IPv6-mapped form.
     Opened,
+    /// A [`SocketRecord`], followed by the PID of the selected process that wrote the request about to be read.
+    Called,
     /// A [`SocketRecord`], followed by the bytes.
     Received,
     /// A [`SocketRecord`], followed by the bytes.

@@ -19,6 +19,8 @@ pub struct SocketEvent<'a> {
 pub enum SocketEventKind<'a> {
     /// The probes met the connection, which may have been open for long.
     Opened { server_address: IpAddr },
+    /// The client is a selected process too, so its requests may be a relay's inner hops.
+    CalledBy(Pid),
     /// The server read.
     Received {
         segment: Segment<'a>,

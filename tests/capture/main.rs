@@ -18,6 +18,7 @@ mod calls;
 mod endings;
 mod engine_metrics;
 mod launching;
+mod relays;
 mod scene;
 mod selection;
 mod startup;

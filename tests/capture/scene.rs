@@ -83,7 +83,11 @@ impl Server {
     }
 
     pub(crate) fn accept(&mut self, client: TcpStream) -> Connection {
-        Connection { client, fd: self.puppet.order(&Order::Accept { fd: self.listener }) }
+        Connection { client, fd: self.accept_next() }
+    }
+
+    pub(crate) fn accept_next(&mut self) -> i32 {
+        self.puppet.order(&Order::Accept { fd: self.listener })
     }
 
     pub(crate) fn connect(&mut self) -> Connection {

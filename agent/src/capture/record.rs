@@ -45,6 +45,7 @@ impl<'a> Record<'a> {
                 let address = Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?);
                 SocketEventKind::Opened { server_address: address.to_canonical() }
             }
+            RecordKind::Called => SocketEventKind::CalledBy(Pid(u32::read_from_bytes(bytes).ok()?)),
             RecordKind::Received => {
                 let arrived = (record.arrived != 0).then(|| Timestamp::from_nanos(record.arrived));
                 SocketEventKind::Received { segment, arrived }

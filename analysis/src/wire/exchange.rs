@@ -28,6 +28,8 @@ pub(super) struct Origin {
     pub(super) read: Timestamp,
     pub(super) arrived: Option<Timestamp>,
     pub(super) pid: Pid,
+    /// The client, where that is a selected process.
+    pub(super) called_by: Option<Pid>,
     pub(super) server_address: Option<IpAddr>,
     pub(super) server_port: u16,
 }
@@ -107,6 +109,7 @@ impl Exchange {
             operation: facts.route.operation,
             trace: outbox.new_span(facts.caller),
         };
+        outbox.relays.begin(id, start, &head, origin.called_by);
         let mut teller = Teller::new(id);
         if facts.route.proof == Proof::Path {
             teller.release(outbox);
@@ -144,6 +147,7 @@ impl Exchange {
             if route.proof == Proof::Stream {
                 return;
             }
+            outbox.relays.read_request_body(teller.id, plain);
             if length > MAX_PROMPTLESS {
                 teller.release(outbox);
             }
@@ -192,8 +196,9 @@ impl Exchange {
         }
     }
 
-    pub(super) fn note_client_shutdown(&mut self, at: Timestamp) {
+    pub(super) fn note_client_shutdown(&mut self, at: Timestamp, outbox: &mut Outbox) {
         self.client_shutdown.get_or_insert(at);
+        outbox.relays.note_client_shutdown(self.teller.id);
     }
 
     pub(super) fn note_full_socket(&mut self, at: Timestamp, outbox: &mut Outbox) {
@@ -286,6 +291,9 @@ impl Exchange {
             self.tell(at, RequestEventKind::DurationEnded(at), outbox);
         }
         self.tell(at, RequestEventKind::Ended(outcome), outbox);
+        if self.is_unproven() {
+            outbox.relays.discard(self.teller.id);
+        }
     }
 
     fn verdict(&self, ending: Ending) -> (Outcome, Timestamp) {

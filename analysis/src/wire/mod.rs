@@ -6,7 +6,8 @@
 //! | Framing | `body`, `framing` | A body, inflated if need be, to JSON documents of bounded size |
 //! | Dialect | `dialect`, `answer` | What a document says of the answer |
 //!
-//! An `exchange` carries one inference request through the last two, and decides how it ended.
+//! An `exchange` carries one inference request through the last two, and decides how it ended. `relay` folds an
+//! inner hop into the request that caused it.
 
 mod answer;
 mod body;
@@ -17,6 +18,7 @@ mod framing;
 mod http1;
 mod outbox;
 mod provider;
+mod relay;
 pub mod tap;
 mod teller;
 mod traceparent;
@@ -83,6 +85,8 @@ pub enum Fault {
     InvalidJson,
     /// A response was compressed in a way that could not be undone, so its tokens could not be seen.
     Compressed,
+    /// A relay's inner hop fitted none of its requests, so its counts went to nobody.
+    HopUnclaimed,
     /// Input went past one of the limits in docs/definitions.md.
     LimitExceeded,
 }
@@ -105,6 +109,7 @@ impl Wire {
         while let Some((_, id)) = self.deadlines.pop_front_if(|(deadline, _)| *deadline <= now) {
             self.update(id, |connection, outbox| connection.handle_deadline(now, outbox));
         }
+        self.outbox.release(now);
     }
 
     pub fn handle_socket(&mut self, event: SocketEvent<'_>) {
@@ -124,6 +129,7 @@ impl Wire {
         for (_, mut connection) in self.connections.drain() {
             connection.stop(&mut self.outbox);
         }
+        self.outbox.release_all();
         self.deadlines.clear();
         self.buffered = 0;
     }

@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use super::relay::Relays;
 use super::tap::TextFilter;
 use super::{Fault, MAX_LIVE_REQUESTS, WireOutput};
 use crate::{ConnectionId, ParentSpan, RequestId, SpanId, Timestamp, TraceContext, TraceId};
@@ -18,12 +19,22 @@ pub(super) struct Outbox {
     /// The wall clock minus the monotonic one, in nanoseconds.
     clock_offset: i128,
     pub(super) text_filter: Option<Box<dyn TextFilter>>,
+    /// Every request event passes through it.
+    pub(super) relays: Relays,
 }
 
 impl Outbox {
     pub(super) fn new(seed: u64) -> Self {
         let random = SmallRng::seed_from_u64(seed);
-        Self { outputs: VecDeque::new(), random, requests: 0, live_requests: 0, clock_offset: 0, text_filter: None }
+        Self {
+            outputs: VecDeque::new(),
+            random,
+            requests: 0,
+            live_requests: 0,
+            clock_offset: 0,
+            text_filter: None,
+            relays: Relays::default(),
+        }
     }
 
     pub(super) fn set_clock(&mut self, now: Timestamp, wall: SystemTime) {
@@ -61,7 +72,20 @@ impl Outbox {
     }
 
     pub(super) fn push(&mut self, output: WireOutput) {
-        self.outputs.push_back(output);
+        match output {
+            WireOutput::Request(event) => self.relays.handle_event(event, &mut self.outputs),
+            WireOutput::Text(id, _) if self.relays.is_hidden(id) => {}
+            output => self.outputs.push_back(output),
+        }
+    }
+
+    /// Lets go of the events that have waited long enough for an inner hop.
+    pub(super) fn release(&mut self, now: Timestamp) {
+        self.relays.handle_tick(now, &mut self.outputs);
+    }
+
+    pub(super) fn release_all(&mut self) {
+        self.relays.finish(&mut self.outputs);
     }
 
     pub(super) fn mute(&mut self, connection: ConnectionId, received: u64) {

@@ -8,7 +8,7 @@ use crate::event::{RequestEvent, RequestEventKind};
 use crate::{RequestId, Timestamp};
 
 pub(super) struct Teller {
-    id: RequestId,
+    pub(super) id: RequestId,
     /// The time of the last event, which no later one may precede.
     latest: Timestamp,
     /// Present until the request proves to be inference.

@@ -14,6 +14,7 @@ mod memory;
 mod numbers;
 mod probe;
 mod properties;
+mod relays;
 mod routes;
 mod secrets;
 mod tokenizer;

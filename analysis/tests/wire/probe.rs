@@ -19,6 +19,7 @@ pub(crate) struct Probe {
     analyzer: Option<Analyzer>,
     now: Timestamp,
     latest: HashMap<RequestId, Timestamp>,
+    pub(crate) pid: Pid,
     pub(crate) connection: ConnectionId,
     pub(crate) received: u64,
     pub(crate) sent: u64,
@@ -38,6 +39,7 @@ impl Probe {
             analyzer: Some(Analyzer::default()),
             now: Timestamp::default(),
             latest: HashMap::new(),
+            pid: Pid(42),
             connection: ConnectionId(0),
             received: 0,
             sent: 0,
@@ -147,7 +149,7 @@ impl Probe {
     }
 
     pub(crate) fn tell(&mut self, kind: SocketEventKind<'_>) -> &mut Self {
-        let event = SocketEvent { connection: self.connection, at: self.now, pid: Pid(42), server_port: 8000, kind };
+        let event = SocketEvent { connection: self.connection, at: self.now, pid: self.pid, server_port: 8000, kind };
         self.wire.handle_socket(event);
         self.collect()
     }

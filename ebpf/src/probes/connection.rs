@@ -13,6 +13,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use tokenprobe_abi::maps::{Arrival, Connection, Endpoint};
 use tokenprobe_abi::ring::{Loss, RecordKind, SocketRecord};
 
+use super::callers;
 use super::kernel::{Sock, current_pid, now, state};
 use super::ring;
 use super::selection::{self, Scope};
@@ -33,19 +34,24 @@ static MUTES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(16_384, 0);
 pub(super) fn traced(sock: Sock, scope: Scope) -> Option<&'static mut Connection> {
     let connection = match known(sock) {
         Some(connection) => connection,
-        None if is_open_and_accepted(sock) && scope.covers(sock.endpoint()) => track(sock)?,
+        None if is_open_and_accepted(sock) && is_in_scope(sock, scope) => track(sock)?,
         None => return None,
     };
     connection.pid = current_pid();
     if connection.id == 0 {
-        let endpoint = sock.endpoint();
-        if !scope.covers(endpoint) {
+        if !is_in_scope(sock, scope) {
             return None;
         }
-        let _ = LISTENERS.insert(endpoint, 0, BPF_NOEXIST.into());
+        let _ = LISTENERS.insert(sock.endpoint(), 0, BPF_NOEXIST.into());
         announce(sock, connection);
     }
     Some(connection)
+}
+
+/// Whoever chooses a relay's port wants the counts of its inner hop too, whatever port that uses.
+#[inline(always)]
+fn is_in_scope(sock: Sock, scope: Scope) -> bool {
+    scope.covers(sock.endpoint()) || callers::is_called(sock)
 }
 
 /// A mute is void once a request may have begun after it. That also settles the race with the agent, which mutes

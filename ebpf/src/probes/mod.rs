@@ -1,5 +1,6 @@
 #![expect(unreachable_pub, reason = "aya's macros make every program public")]
 
+mod callers;
 mod connection;
 mod copy;
 mod cuda;

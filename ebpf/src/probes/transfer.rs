@@ -8,6 +8,7 @@ use aya_ebpf::maps::HashMap;
 use tokenprobe_abi::maps::{Call, Connection, PendingCall};
 use tokenprobe_abi::ring::{Loss, RING_BYTES, RecordKind, SocketRecord};
 
+use super::callers;
 use super::connection::{self, widen};
 use super::copy::Bytes;
 use super::kernel::{Sock, Task, current_pid, current_thread, now, state};
@@ -75,7 +76,11 @@ pub(super) fn entered(call: &Call) {
 #[inline(always)]
 fn connection_of(call: &Call, scope: Scope) -> Option<(Sock, &'static mut Connection)> {
     let sock = Task::current().sock(call.descriptor())?;
-    Some((sock, connection::traced(sock, scope)?))
+    let connection = connection::traced(sock, scope);
+    if connection.is_none() && call.signature.writes() {
+        callers::note_write(sock);
+    }
+    Some((sock, connection?))
 }
 
 #[inline(always)]
@@ -100,6 +105,7 @@ pub(super) fn read_returned(call: &Call, result: i64) {
     let begins_post = bytes.may_begin(*b"POST");
     if begins_post {
         connection.latest_post = connection.received;
+        callers::tell(sock, connection, sequence);
     }
     if connection::is_muted(connection) {
         return;

@@ -15,11 +15,12 @@ use super::Fault;
 use super::exchange::{Ending, Exchange, Origin};
 use super::http1::{Method, Reader, Side};
 use super::outbox::Outbox;
-use crate::Timestamp;
 use crate::socket::{Closure, SocketEvent, SocketEventKind};
+use crate::{Pid, Timestamp};
 
 pub(super) struct Connection {
     server_address: Option<IpAddr>,
+    called_by: Option<Pid>,
     /// Absent while the place in that direction is lost.
     requests: Option<Reader>,
     responses: Option<Reader>,
@@ -63,6 +64,7 @@ impl Default for Connection {
     fn default() -> Self {
         Self {
             server_address: None,
+            called_by: None,
             requests: Some(Reader::new(Side::Requests)),
             responses: Some(Reader::new(Side::Responses)),
             received: None,
@@ -83,9 +85,12 @@ impl Connection {
         let at = event.at;
         match event.kind {
             SocketEventKind::Opened { server_address } => self.server_address = Some(server_address),
+            SocketEventKind::CalledBy(pid) => self.called_by = Some(pid),
             SocketEventKind::Received { segment, arrived } => {
-                let (pid, server_address, server_port) = (event.pid, self.server_address, event.server_port);
-                self.handle_read(segment, Origin { read: at, arrived, pid, server_address, server_port }, outbox);
+                let SocketEvent { pid, server_port, .. } = *event;
+                let Self { server_address, called_by, .. } = *self;
+                let origin = Origin { read: at, arrived, pid, called_by, server_address, server_port };
+                self.handle_read(segment, origin, outbox);
             }
             SocketEventKind::Sent(segment) => self.handle_write(at, segment, outbox),
             SocketEventKind::Full => {
@@ -96,7 +101,7 @@ impl Connection {
             SocketEventKind::ClientShutdown => {
                 self.client_shutdown = Some(at);
                 let exchanges = self.pending.iter_mut().filter_map(|pending| pending.exchange.as_mut());
-                exchanges.for_each(|exchange| exchange.note_client_shutdown(at));
+                exchanges.for_each(|exchange| exchange.note_client_shutdown(at, outbox));
             }
             SocketEventKind::ServerShutdown => return self.handle_server_shutdown(at, outbox),
             SocketEventKind::Closed(closure) => return self.handle_close(at, closure, outbox),

@@ -98,7 +98,7 @@ impl Connection {
 
         let mut exchange = facts.zip(self.origin).and_then(|(facts, origin)| Exchange::start(origin, facts, outbox));
         if let (Some(exchange), Some(at)) = (&mut exchange, self.client_shutdown) {
-            exchange.note_client_shutdown(at);
+            exchange.note_client_shutdown(at, outbox);
         }
         // An upload is muted at once. Other requests wait for their response's head, without which a pipelined
         // request could be given that response.
