@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tokenprobe_tests::programs::enter_private_network;
 use tokenprobe_tests::puppet::{Order, Puppet, ReadCall, WriteCall};
-use tokenprobe_tests::{Agent, eventually, free_port};
+use tokenprobe_tests::{Agent, agent_path, eventually, free_port};
 
 use crate::scene::*;
 
@@ -125,6 +125,22 @@ fn port_that_was_named_is_read_before_any_request() {
     let port = server.address.port().to_string();
     let agent = Agent::start_with(|command| command.args(["--port", &port]).env("TOKENPROBE_ENGINE_METRICS", "1"));
     assert_eq!(answer_until(&mut server, &page(QUEUED), || waiting(&agent, ENGINE)), 7.0);
+}
+
+#[test]
+fn without_an_output_for_metrics_the_flag_is_refused() {
+    let server = Server::start();
+    let mut run = Command::new(agent_path());
+    let output = run.args(["run", "--engine-metrics", "--pid", &server.puppet.pid()]).env_clear().output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && log.contains("add --metrics-addr or --otlp-endpoint"), "{log}");
+}
+
+#[test]
+fn page_of_another_kind_of_server_is_said_to_be_one() {
+    let (mut server, agent) = engine();
+    answer_until_lost(&mut server, &agent, &page("http_requests_total 7\n"), "no_figures");
+    eventually("the message", || agent.log().contains("/metrics has no metric of SGLang, vLLM").then_some(()));
 }
 
 #[test]
