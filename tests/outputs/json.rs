@@ -72,8 +72,9 @@ fn earlier_lines_are_kept_and_one_that_was_cut_spoils_no_new_one() {
 fn full_disk_is_one_message_and_a_count_and_leaves_no_half_line() {
     let streams: Vec<_> = (1..=1100).map(Stream::refused).collect();
     let finished = Replay::of(&streams).flag("--json", "out").room_for(400_001).run().failed("cannot write to out");
-    let written = finished.file("out").lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).count();
-    assert!(written > 0);
+    let file = finished.file("out");
+    let written = file.lines().count();
+    assert!(written > 0 && file.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
     assert_eq!(finished.lines_saying(&format!("export/json_write_failed {}", 1100 - written)), 1);
 }
 
