@@ -17,6 +17,7 @@ in_both_modes!(
     listener_opened_after_the_attach_is_traced_even_with_no_backlog,
     port_selects_that_port_alone_and_follows_a_restart,
     cgroup_selects_its_members_present_and_future,
+    unknown_post_is_heard_if_it_streams_and_muted_if_not,
     connection_is_muted_in_the_kernel_until_its_next_post,
 );
 
@@ -126,6 +127,28 @@ fn cgroup_selects_its_members_present_and_future(mode: &str) {
     newcomer.serve("newcomer", 3);
     assert_reported(&agent, "newcomer", "ok", 3);
     assert_eq!(models(&agent), ["member", "newcomer"]);
+}
+
+fn unknown_post_is_heard_if_it_streams_and_muted_if_not(mode: &str) {
+    let (mut server, agent) = Server::traced(mode);
+    let ask_own = |model| ask(model).replace("/v1/chat/completions", "/tenants/7/answer");
+    let (streaming, download, bulk) = (server.connect(), server.connect(), "x".repeat(1 << 20));
+    server.receive(&streaming, ask_own("own"));
+    server.receive(&download, ask_own("download"));
+    server.send(&download, &format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", bulk.len()));
+    server.serve("marker", 1);
+    reported(&agent, "marker");
+    let before = copied_bytes(&agent);
+
+    let reply = [STREAM_HEAD, &event("a"), &event("b"), LAST_CHUNK].concat();
+    server.send(&download, &bulk);
+    server.send(&streaming, &reply);
+
+    assert_reported(&agent, "own", "ok", 2);
+    let own = reported(&agent, "own");
+    assert_eq!([&own["route"], &own["provider"]], ["generic"; 2]);
+    assert_eq!(copied_bytes(&agent) - before, reply.len());
+    assert_eq!(agent.stop().requests.len(), 2);
 }
 
 fn connection_is_muted_in_the_kernel_until_its_next_post(mode: &str) {

@@ -138,7 +138,7 @@ impl ResponseBody {
             Framing::Events(_) => {}
         }
         answer.expect_no_more_choices();
-        if answer.is_whole() || plain.dialect.is_some_and(|dialect| !dialect.marks_its_end()) {
+        if answer.is_whole() || !plain.dialect.unwrap_or_else(|| plain.route.dialect_of(b"")).marks_its_end() {
             answer.close();
         }
         Ok(())

@@ -173,8 +173,8 @@ impl Exchange {
         }
         let mut parameters = question.parameters;
         parameters.model = self.model_in_path.take().or(parameters.model);
-        parameters.stream = parameters.stream.or((self.route.streams && is_whole).then_some(true));
         self.asked_for_stream = parameters.stream == Some(true);
+        parameters.stream = parameters.stream.or((self.route.streams && is_whole).then_some(true));
         self.answer.expect_choices(parameters.choices.unwrap_or(1), is_whole);
         let model = parameters.model.as_deref();
         self.answer.is_tapped &= outbox.text_filter.as_ref().is_some_and(|filter| filter.wants_model(self.pid, model));

@@ -241,6 +241,13 @@ fn tabby_s_completion_is_told_from_openai_s() {
         (request.series.provider.as_deref(), request.response_id.as_deref()),
         (Some("tabby"), Some("cmpl-0b5f"))
     );
+
+    let older = r#"{"id":"cmpl-1","choices":[{"index":0,"text":"a"}]}"#;
+    let mut probe = Probe::new();
+    probe.read(post("/v1/completions", "{}")).write(response(200, older));
+    assert_eq!(probe.request().series.provider.as_deref(), Some("tabby"));
+    let streamed = stream("/v1/completions", &[older, "[DONE]"]);
+    assert_eq!((streamed.request().token_events, &streamed.request().series.provider), (1, &None));
 }
 
 #[test]

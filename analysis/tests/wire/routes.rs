@@ -58,6 +58,19 @@ fn a_client_that_leaves_a_generic_stream_is_an_abort() {
 }
 
 #[test]
+fn another_program_s_reply_on_a_shared_path_is_ok_and_has_no_invented_token() {
+    for (path, body, media_type, reply) in [
+        ("/api/chat", r#"{"messages":[{}]}"#, "application/json", "{\n\"answer\": \"a\"\n}"),
+        ("/generate", r#"{"prompt":"a","stream":true}"#, "text/plain", "Once upon a time"),
+    ] {
+        let mut probe = Probe::new();
+        probe.read(post(path, body)).write(STREAM_HEAD.replace("text/event-stream", media_type));
+        let request = probe.write(chunk(reply)).write(LAST_CHUNK).request();
+        assert_eq!((request.outcome, request.ttft, request.output_tokens), (Outcome::Ok, None, None), "{path}");
+    }
+}
+
+#[test]
 fn an_unknown_post_stays_audible_until_its_response_shows_that_it_is_no_stream() {
     for reply in [response(200, REPLY), STREAM_HEAD.replace("200", "404") + LAST_CHUNK] {
         let mut probe = Probe::new();

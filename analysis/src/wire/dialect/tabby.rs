@@ -5,9 +5,10 @@ use serde::Deserialize;
 
 use super::Dialect;
 use super::json::{Member, parse_object};
+use super::openai::OpenAi;
 use super::openai_text;
 use crate::wire::Fault;
-use crate::wire::answer::{Answer, MAX_NAME};
+use crate::wire::answer::Answer;
 use crate::wire::framing::Members;
 use crate::wire::provider::Provider;
 
@@ -19,21 +20,25 @@ impl Dialect for Tabby {
     }
 
     fn reply_members(&self) -> Members {
-        &["id", "mode", "object"]
+        &["id", "mode", "object", "model", "usage"]
     }
 
     fn recognises(&self, json: &[u8]) -> bool {
-        parse_object(json).is_ok_and(|reply: Reply| reply.mode.is_filled() && !reply.object.is_present())
+        parse_object(json).is_ok_and(|reply: Reply| {
+            // Older releases have no `mode`.
+            let is_marked = reply.mode.is_filled() || reply.id.word().is_some_and(|id| id.starts_with("cmpl-"));
+            is_marked && ![reply.object, reply.model, reply.usage].into_iter().any(Member::is_present)
+        })
     }
 
+    /// Tabby never streams here, so this is another server whose events are as bare.
     fn read_event(&self, data: &[u8], answer: &mut Answer) -> Result<(), Fault> {
-        self.read_reply(data, answer)
+        OpenAi.read_event(data, answer)
     }
 
     fn read_reply(&self, json: &[u8], answer: &mut Answer) -> Result<(), Fault> {
-        let reply: Reply = parse_object(json)?;
-        answer.identify(|| Some(Provider::Tabby), || None, || reply.id.name(MAX_NAME));
-        Ok(())
+        answer.identify(|| Some(Provider::Tabby), || None, || None);
+        OpenAi.read_reply(json, answer)
     }
 
     fn read_reply_texts(&self, json: &[u8]) -> Option<Vec<String>> {
@@ -48,4 +53,6 @@ struct Reply<'a> {
     mode: Member<'a>,
     /// OpenAI's, which Tabby never sends.
     object: Member<'a>,
+    model: Member<'a>,
+    usage: Member<'a>,
 }
