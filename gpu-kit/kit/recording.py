@@ -36,6 +36,8 @@ def write_recording(file: Path, server: Server, replies: list[Reply], steps: lis
     ]
     if shim:
         lines.append({"gpu": {"pid": pid, "kind": {"shim_connected": {"times_kernels": server.role != "light"}}}})
+        # It had been flushing before the capture began.
+        lines.append({"gpu": {"pid": pid, "kind": {"flushed": first}}})
     lines += [line for _, line in sorted(timed, key=lambda line: line[0])]
     file.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in [*lines, {"end": {}}]))
 

@@ -93,8 +93,10 @@ def _match(bench: Bench, source: str, role: Role, loop: Loop, name: str) -> Iter
     if not own:
         raise Failed(f"none of the agent's {len(reported)} steps came from this source")
     found = score(source, truth, own)
+    # Rounded down, so that a miss never reads as the target.
+    share = found.right * 10_000 // found.tokens / 10_000
     text = (
-        f"{found.right / found.tokens:.2%} of {found.tokens}; {found.confident / found.tokens:.1%} confident, "
+        f"{share:.2%} of {found.tokens}; {found.confident / found.tokens:.1%} confident, "
         f"{found.confident - found.confident_and_right} of them wrong; {len(own)} steps for {len(truth)}"
     )
     replayed = bool(bench.agent.refusal)

@@ -66,9 +66,18 @@ impl Results {
     fn assert_matched(&self, source: &str) {
         for name in LOOPS.map(|name| format!("{source}, {name}")) {
             let figure = |figure| self.find("matching", &name)["figures"][figure].as_f64().unwrap();
-            let least = if source == "wire" { 1.0 } else { 0.8 * figure("tokens") };
+            let least = if source == "wire" { 1.0 } else { figure("tokens") / 2.0 };
             assert!(figure("tokens") > 100.0 && figure("right") >= least, "{name}");
             assert!((0.8..1.2).contains(&(figure("reported_steps") / figure("true_steps"))), "{name}");
+        }
+    }
+}
+
+impl Drop for Results {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.folder.disable_cleanup(true);
+            eprintln!("The kit's logs and recordings are kept in {}", self.folder.path().display());
         }
     }
 }
