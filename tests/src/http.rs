@@ -23,7 +23,7 @@ pub fn get(port: u16, path: &str) -> io::Result<(u16, String)> {
 
 /// A request or response whose head has been read. Reading it gives the body, and never waits for more than one
 /// piece of it.
-pub(crate) struct Message<R> {
+pub struct Message<R> {
     pub(crate) source: R,
     head: Vec<String>,
     chunked: bool,
@@ -32,7 +32,7 @@ pub(crate) struct Message<R> {
 }
 
 impl<R: BufRead> Message<R> {
-    pub(crate) fn read(mut source: R) -> io::Result<Self> {
+    pub fn read(mut source: R) -> io::Result<Self> {
         let lines = source.by_ref().lines();
         let head = lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect::<Result<_, _>>()?;
         let mut message = Self { source, head, chunked: false, left: 0 };
@@ -45,7 +45,7 @@ impl<R: BufRead> Message<R> {
     }
 
     /// A response's status, or a request's path.
-    pub(crate) fn second_word(&self) -> io::Result<&str> {
+    pub fn second_word(&self) -> io::Result<&str> {
         self.head.first().and_then(|line| line.split(' ').nth(1)).ok_or(ErrorKind::UnexpectedEof.into())
     }
 
@@ -53,7 +53,7 @@ impl<R: BufRead> Message<R> {
         self.second_word()?.parse().map_err(io::Error::other)
     }
 
-    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+    pub fn header(&self, name: &str) -> Option<&str> {
         let mut headers = self.head.iter().filter_map(|line| line.split_once(':'));
         headers.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
     }

@@ -3,6 +3,7 @@
 mod agent;
 pub mod client;
 pub mod cuda;
+pub mod engine;
 pub mod http;
 pub mod install;
 pub mod nvml;

@@ -15,7 +15,8 @@
 //! | `cudaDoubleNextDuration(nanos)` | How long this thread's next kernel, graph, memset or copy takes; else 2 µs |
 //! | `cudaDoubleLastWork(&mut [u64; 3])` | The correlation id, true start and true end of this thread's last work |
 //!
-//! `CUDA_DOUBLE_VERSION` sets the driver's version, by default 13000. The device's UUID is `GPU-d0d1d2d3-d4d5-d6d7-d8d9-dadbdcdddedf`.
+//! `CUDA_DOUBLE_VERSION` sets the driver's version, by default 13000. The device's UUID is
+//! `GPU-d0d1d2d3-d4d5-d6d7-d8d9-dadbdcdddedf`; a number in `CUDA_VISIBLE_DEVICES` is added to its last byte.
 
 mod device;
 #[path = "../../link.rs"]
@@ -102,6 +103,7 @@ extern "C" fn cuDriverGetVersion(version: &mut i32) -> i32 {
 extern "C" fn cuDeviceGetUuid(uuid: &mut [u8; 16], ordinal: i32) -> i32 {
     require(!IN_CALL.get(), "a CUDA call from a CUPTI callback");
     *uuid = array::from_fn(|index| 0xd0 + index as u8);
+    uuid[15] += env::var("CUDA_VISIBLE_DEVICES").map_or(0, |gpu| gpu.parse().unwrap_or(0));
     if ordinal == 0 { SUCCESS } else { INVALID_DEVICE }
 }
 

@@ -1,0 +1,91 @@
+//! The simulated engine, through the real shim, probes and agent.
+//!
+//! Everything is judged by what the engine logged, never by what it was asked to do: on a busy machine it lags and
+//! stalls by itself too. `--nocapture` shows the figures.
+
+mod gaps;
+mod load;
+mod matches;
+mod patterns;
+mod scene;
+mod whole_runs;
+
+use std::collections::BTreeMap;
+use std::{fmt, thread};
+
+use tokenprobe_tests::engine::{Cause, Launch, Pattern, Truth};
+
+use self::matches::Matches;
+use self::scene::{Run, Source};
+
+/// One graph a step and a wait for it, in the process that writes the tokens.
+const PLAIN: Pattern = Pattern {
+    launch: Launch::FullGraph,
+    overlapped: false,
+    own_process: false,
+    followers: 0,
+    followers_copy: false,
+    chunk: usize::MAX,
+    most_tokens_a_step: 1,
+    merges_tokens: false,
+};
+const APART: Pattern = Pattern { own_process: true, ..PLAIN };
+const OVERLAPPED: Pattern = Pattern { overlapped: true, ..APART };
+
+#[derive(Clone, Copy, Default)]
+struct Share {
+    part: usize,
+    whole: usize,
+}
+
+impl Share {
+    fn add(&mut self, counts: bool) {
+        self.part += usize::from(counts);
+        self.whole += 1;
+    }
+
+    /// A share of nothing reaches nothing.
+    fn reaches(self, percent: usize) -> bool {
+        self.whole > 0 && self.part * 100 >= self.whole * percent
+    }
+}
+
+impl fmt::Debug for Share {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.part, self.whole)
+    }
+}
+
+/// Runs the checks side by side, since each mostly waits for simulated steps.
+fn with_each(sources: &[Source], check: impl Fn(Source) + Sync) {
+    let check = &check;
+    thread::scope(|scope| {
+        for &source in sources {
+            thread::Builder::new().name(format!("{source:?}")).spawn_scoped(scope, move || check(source)).unwrap();
+        }
+    });
+}
+
+fn assert_tokens_have_their_steps(run: &Run, truth: &Truth, source: Source) {
+    let matches = Matches::judge(truth, &run.steps_of(truth), source);
+    println!("simulated, {source:?}: {matches:?}");
+    assert!(matches.counted_once.reaches(99), "steps were missed or counted twice: {matches:?}");
+    assert!(matches.right.reaches(99), "confident matches were wrong: {matches:?}");
+    assert!(matches.confident.reaches(95), "too few matches were confident: {matches:?}");
+}
+
+fn assert_gaps_are_explained(run: &Run, truth: &Truth, source: Source) {
+    let mut named = BTreeMap::new();
+    for request in run.requests_of(truth) {
+        assert_eq!(request["steps"]["source"], source.name(), "{request}");
+        let tokens = gaps::tokens_of(request, truth);
+        gaps::assert_parts_add_up(request, &tokens);
+        gaps::judge_stalls(request, &tokens, truth, &mut named);
+    }
+    let shares: BTreeMap<_, _> = named.iter().map(|(cause, named)| (cause, named.right)).collect();
+    println!("simulated, {source:?}: stalls {shares:?}");
+    for cause in [Cause::Prefill, Cause::Gpu, Cause::Host, Cause::Delivery, Cause::Client] {
+        let named = named.remove(&cause).unwrap_or_default();
+        assert!(named.right.reaches(95), "{cause:?} stalls got another cause: {named:#?}");
+    }
+}
