@@ -86,9 +86,11 @@ impl Engine {
 
     pub(super) fn advance(&mut self, now: Timestamp) {
         self.from_calls.extend(self.calls.take_passes(now));
+        // While the agent is behind with the probes' ring, `now` is too, and the shim's records are far ahead of it.
+        let latest = now.max(self.shim.as_ref().and_then(ActivitySteps::flushed).unwrap_or_default());
         for waiting in [&mut self.from_shim.waiting, &mut self.from_calls.waiting] {
             while waiting.pop_front_if(|pass| pass.ready + KEPT < now).is_some() {}
-            while waiting.pop_back_if(|pass| pass.ready > now + KEPT).is_some() {}
+            while waiting.pop_back_if(|pass| pass.ready > latest + KEPT).is_some() {}
         }
     }
 
@@ -137,5 +139,34 @@ impl Engine {
 
     fn has_nothing(&self) -> bool {
         self.calls.is_empty() && self.from_shim.waiting.is_empty() && self.from_calls.waiting.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::{Activity, Work};
+
+    #[test]
+    fn passes_wait_for_an_agent_that_is_far_behind_with_the_tokens() {
+        let now = Timestamp::from_nanos(1);
+        let ran = Interval { start: now + KEPT * 2, end: now + KEPT * 3 };
+        let mut engine = Engine::new(Pid(1));
+        engine.handle(&GpuEventKind::ShimConnected { times_kernels: true });
+        for (order, work) in [(1, Work::Graph { id: 1 }), (2, Work::CopyToHost { bytes: 8 })] {
+            engine.handle(&GpuEventKind::Activity(Activity {
+                work,
+                order,
+                stream: 7,
+                submitted: None,
+                ran: Some(ran),
+            }));
+        }
+        engine.handle(&GpuEventKind::Flushed(ran.end));
+        engine.advance(now);
+
+        let mut passes = Vec::new();
+        engine.take_passes(StepSource::Cupti, ran.end, &mut passes);
+        assert_eq!(passes.len(), 1);
     }
 }
