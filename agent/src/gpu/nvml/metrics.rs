@@ -84,7 +84,7 @@ impl Board {
             };
             macro_rules! build {
                 ($kind:ident) => {
-                    drop(meter.$kind(name).with_unit(unit).with_description(about).with_callback(observe).build())
+                    _ = meter.$kind(name).with_unit(unit).with_description(about).with_callback(observe).build()
                 };
             }
             match metric {
