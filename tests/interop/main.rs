@@ -1,10 +1,15 @@
 //! tokenprobe among real programs. `cargo xtask interop` installs them and runs this.
 
+mod aiperf;
+mod errors;
 mod jaeger;
 mod kit;
 mod llama;
+mod load;
 mod nvidia;
+mod ollama;
 mod prometheus;
+mod sglang;
 
 use tokenprobe_tests::Agent;
 use tokenprobe_tests::programs::Server;

@@ -1,4 +1,4 @@
-//! A client of OpenAI-style servers that times each token, as a witness against the agent.
+//! A client of inference servers that times each token, as a witness against the agent.
 //!
 //! A token's time is when the kernel received its last byte, so a client that wakes late on a busy machine is still
 //! right, unless the next token has arrived by then too.
@@ -13,6 +13,7 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, socko
 use nix::sys::time::TimeSpec;
 use serde_json::Value;
 
+use crate::api::Api;
 use crate::http::{self, Message};
 
 /// What the client saw of one request.
@@ -25,7 +26,10 @@ pub struct Reply {
     /// For each event with text, the time since the request was sent.
     pub token_times: Vec<Duration>,
     pub text: String,
-    /// The server's own counts, or null.
+    /// The last counts that the server stated, in any API.
+    pub input_tokens: Option<u64>,
+    pub output_tokens: Option<u64>,
+    /// The last `usage` object, or null.
     pub usage: Value,
 }
 
@@ -45,15 +49,15 @@ impl Reply {
     }
 }
 
-/// A request in flight. Dropping it hangs up on the server.
-pub struct Call {
-    body: BufReader<Message<BufReader<StampedSocket>>>,
-    sent: SystemTime,
+/// A request that has been sent, and whose response has not been looked at. Dropping it hangs up on the server.
+pub struct Posted {
+    socket: StampedSocket,
+    api: Api,
     reply: Reply,
 }
 
-impl Call {
-    /// Posts `body` under a new trace on a new connection, and returns when the response's head has come.
+impl Posted {
+    /// Posts `body` under a new trace on a new connection.
     pub fn send(port: u16, path: &str, headers: &[(&str, &str)], body: &Value) -> Result<Self> {
         let trace_id = format!("{:032x}", rand::random::<u128>());
         let span_id = format!("{:016x}", rand::random::<u64>());
@@ -69,22 +73,47 @@ impl Call {
         setsockopt(&stream, sockopt::ReceiveTimestampns, &true)?;
         let sent = SystemTime::now();
         stream.write_all(request.as_bytes())?;
+        let reply = Reply { trace_id, span_id, ..Reply::default() };
+        Ok(Self { socket: StampedSocket { stream, arrived: sent }, api: Api::at(path), reply })
+    }
 
-        let response = Message::read(BufReader::new(StampedSocket { stream, arrived: sent }))?;
-        let reply = Reply { trace_id, span_id, status: response.status()?, ..Reply::default() };
-        Ok(Self { body: BufReader::new(response), sent, reply })
+    /// Returns when the response's head has come.
+    pub fn answered(self) -> Result<Call> {
+        let sent = self.socket.arrived;
+        let response = Message::read(BufReader::new(self.socket))?;
+        let reply = Reply { status: response.status()?, ..self.reply };
+        Ok(Call { body: BufReader::new(response), api: self.api, sent, reply })
+    }
+
+    pub fn abort(self) -> Reply {
+        self.reply
+    }
+}
+
+/// A response in flight. Dropping it hangs up on the server.
+pub struct Call {
+    body: BufReader<Message<BufReader<StampedSocket>>>,
+    api: Api,
+    sent: SystemTime,
+    reply: Reply,
+}
+
+impl Call {
+    /// Posts `body` under a new trace on a new connection, and returns when the response's head has come.
+    pub fn send(port: u16, path: &str, headers: &[(&str, &str)], body: &Value) -> Result<Self> {
+        Posted::send(port, path, headers, body)?.answered()
     }
 
     /// Reads until `count` tokens have come in all, or the response has ended.
     pub fn wait_for_tokens(&mut self, count: usize) -> Result<()> {
-        let streamed = self.body.get_ref().header("content-type").is_some_and(|kind| kind.contains("event-stream"));
+        let sse = self.body.get_ref().header("content-type").is_some_and(|kind| kind.contains("event-stream"));
         let mut line = String::new();
         while self.reply.token_times.len() < count && self.body.read_line(&mut line)? > 0 {
             match line.strip_prefix("data:").map(str::trim) {
                 Some("[DONE]") => {}
-                Some(event) => self.note(event, "/choices/0/delta/content")?,
-                None if streamed => {}
-                None => self.note(&line, "/choices/0/message/content")?,
+                Some(event) => self.note(event)?,
+                None if sse => {}
+                None => self.note(&line)?,
             }
             line.clear();
         }
@@ -101,14 +130,16 @@ impl Call {
         self.reply
     }
 
-    fn note(&mut self, json: &str, chat_text: &str) -> Result<()> {
+    fn note(&mut self, json: &str) -> Result<()> {
         let event: Value = serde_json::from_str(json).with_context(|| format!("the server sent {json:?}"))?;
-        let text = event.pointer(chat_text).or(event.pointer("/choices/0/text")).and_then(Value::as_str);
-        if let Some(text) = text.filter(|text| !text.is_empty()) {
+        if let Some(text) = self.api.new_text(&event, &self.reply.text).filter(|text| !text.is_empty()) {
             let arrived = self.body.get_ref().source.get_ref().arrived;
             self.reply.token_times.push(arrived.duration_since(self.sent).context("the clock was set back")?);
             self.reply.text += text;
         }
+        let [input, output] = self.api.counts(&event);
+        self.reply.input_tokens = input.or(self.reply.input_tokens);
+        self.reply.output_tokens = output.or(self.reply.output_tokens);
         if event["usage"].is_object() {
             self.reply.usage = event["usage"].clone();
         }

@@ -1,6 +1,7 @@
 //! What the end-to-end tests and the demo drive tokenprobe with.
 
 mod agent;
+pub mod api;
 pub mod client;
 pub mod cuda;
 pub mod engine;

@@ -7,11 +7,14 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde_json::json;
 use tokenprobe_tests::install::{CACHE_VARIABLE, cache_dir};
+use tokenprobe_tests::programs::aiperf::Aiperf;
 use tokenprobe_tests::programs::jaeger::Jaeger;
 use tokenprobe_tests::programs::llama::Llama;
 use tokenprobe_tests::programs::nvidia::Nvidia;
+use tokenprobe_tests::programs::ollama::Ollama;
 use tokenprobe_tests::programs::prometheus::Prometheus;
 use tokenprobe_tests::programs::pytorch;
+use tokenprobe_tests::programs::sglang::Sglang;
 
 use crate::setup;
 use crate::shell::{self, cargo, say};
@@ -47,6 +50,12 @@ pub(crate) struct Interop {
 enum Suite {
     /// Counts, times, outcomes and steps against llama-server's and a client's own
     Llama,
+    /// Every route of Ollama under load, with and without its inner runner
+    Ollama,
+    /// Every route of SGLang under load (installs about 10 GB)
+    Sglang,
+    /// Mean TTFT and inter-token latency against AIPerf's
+    Aiperf,
     /// Spans from Jaeger's query API
     Jaeger,
     /// Histograms from Prometheus's query API, and promtool's verdict
@@ -63,6 +72,9 @@ impl Suite {
         match self {
             Self::Kit => pytorch::install().map(drop),
             Self::Llama => Llama::install().map(drop),
+            Self::Ollama => Ollama::install().map(drop),
+            Self::Sglang => Sglang::install().map(drop),
+            Self::Aiperf => Llama::install().and_then(|_| Aiperf::install()).map(drop),
             Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
             Self::Nvidia => Nvidia::install().map(drop),
             Self::Prometheus => Llama::install().and_then(|_| Prometheus::install()).map(drop),

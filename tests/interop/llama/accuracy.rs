@@ -8,10 +8,9 @@ use tokenprobe_tests::client::Reply;
 use tokenprobe_tests::programs::llama::{SLOTS, concurrently, story};
 
 use super::server_metric;
-use crate::{llama_server, trace};
+use crate::{errors, llama_server, trace};
 
 const ROUNDS: usize = 3;
-const TOLERANCE_MS: f64 = 1.0;
 
 #[test]
 fn syscall_capture_agrees_with_server_and_client() {
@@ -53,8 +52,8 @@ fn agrees_with_server_and_client(capture: &str) {
     assert_eq!(output_tokens as f64, server_metric(&server, "tokens_predicted_total"));
 
     println!("\n--capture {capture}: {} requests, {output_tokens} tokens, every count equal", replies.len());
-    let medians = [summarize("TTFT", ttft_errors), summarize("single gaps", gap_errors)];
-    assert!(medians.iter().all(|&median| median <= TOLERANCE_MS), "median errors of {medians:?} ms");
+    errors::assert_small("TTFT", ttft_errors);
+    errors::assert_small("single gaps", gap_errors);
 }
 
 fn request_events(recording: &str) -> Vec<RequestEvent> {
@@ -70,13 +69,4 @@ fn token_times(events: &[RequestEvent], reply: &Reply) -> Vec<Timestamp> {
     let id = started.expect("the request is in the recording").id;
     let tokens = events.iter().filter(|event| event.id == id && matches!(event.kind, RequestEventKind::Token(_)));
     tokens.map(|event| event.at).collect()
-}
-
-/// Prints how far the agent was from the client, and returns the median in milliseconds.
-fn summarize(what: &str, mut errors: Vec<Duration>) -> f64 {
-    errors.sort();
-    let count = errors.len();
-    let [median, p90, max] = [50, 90, 100].map(|rank| errors[(count * rank).div_ceil(100) - 1].as_secs_f64() * 1e3);
-    println!("  error of {what:<11} median {median:.3} ms, p90 {p90:.3} ms, max {max:.3} ms, of {count}");
-    median
 }

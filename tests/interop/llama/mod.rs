@@ -3,6 +3,7 @@
 mod accuracy;
 mod engine_metrics;
 mod requests;
+mod routes;
 mod steps;
 
 use tokenprobe_tests::http;

@@ -17,7 +17,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 /// How many requests the server runs in one batch.
 pub const SLOTS: usize = 8;
 
-const SUBJECTS: [&str; SLOTS] =
+pub const SUBJECTS: [&str; SLOTS] =
     ["a lighthouse", "a glacier", "a violin", "a night train", "an orchard", "a comet", "a harbour", "a library"];
 
 pub struct Llama {

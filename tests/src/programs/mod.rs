@@ -1,5 +1,6 @@
 //! Real programs to trace and to export to: how each is installed, and started on loopback.
 
+pub mod aiperf;
 pub mod jaeger;
 pub mod llama;
 pub mod nvidia;

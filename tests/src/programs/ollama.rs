@@ -4,13 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use serde_json::json;
+use anyhow::Result;
 
 use super::llama::SLOTS;
 use super::smollm2::{self, MODEL};
 use super::{Server, enter_private_network, tethered};
-use crate::client::Call;
 use crate::free_port;
 use crate::install::{cached, conda_forge, quietly};
 
@@ -30,13 +28,6 @@ impl Ollama {
     pub fn start(&self) -> Result<Server> {
         enter_private_network()?;
         self.serve()
-    }
-
-    /// Returns when the runner is up.
-    pub fn load_model(server: &Server) -> Result<()> {
-        let reply = Call::send(server.port, "/api/generate", &[], &json!({"model": MODEL}))?.finish()?;
-        ensure!(reply.status == 200, "Ollama could not load {MODEL}: status {}", reply.status);
-        Ok(())
     }
 
     fn serve(&self) -> Result<Server> {
