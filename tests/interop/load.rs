@@ -41,12 +41,10 @@ fn prompt(slot: usize) -> String {
 /// Checks that each request has one record, with the right outcome, the server's counts and the client's times.
 pub(crate) fn assert_every_request_is_reported_once(server: &Server, agent: Agent, apis: &[Api]) {
     let replies: Vec<_> = apis.iter().flat_map(|&api| send(server.port, api).unwrap()).collect();
-    let requests = eventually("every request", || {
-        Some(agent.requests()).filter(|requests| replies.iter().all(|(.., reply)| reply.find_in(requests).is_ok()))
-    });
     let (mut ttft_errors, mut gap_errors, mut finished, mut output_tokens) = (Vec::new(), Vec::new(), 0, 0);
     for (api, client, reply) in &replies {
-        let request = reply.find_in(&requests).unwrap();
+        let what = format!("the record of a client that {client:?} on {}", api.route());
+        let request = &eventually(&what, || reply.find_in(&agent.requests()).ok().cloned());
         assert_agrees(request, *api, *client, reply);
         let error =
             |figure: &Value, client: Duration| Duration::from_secs_f64(figure.as_f64().unwrap()).abs_diff(client);

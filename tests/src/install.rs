@@ -72,7 +72,7 @@ pub fn virtualenv(name: &str, requirements: &[&str]) -> Result<PathBuf> {
     cached(name, &requirements.join(" "), |dir| {
         let uv = pypi("uv", &["uv==0.13.15"])?.join("bin/uv");
         run(Command::new(&uv).args(["venv", "--quiet", "--python", "python3"]).arg(dir))?;
-        let install = ["pip", "install", "--quiet", "--no-cache", "--only-binary", ":all:"];
+        let install = ["pip", "install", "--quiet", "--no-cache", "--compile-bytecode", "--only-binary", ":all:"];
         run(Command::new(&uv).args(install).args(requirements).env("VIRTUAL_ENV", dir))
     })
 }

@@ -43,6 +43,7 @@ impl Sglang {
         command.args(["--host", "127.0.0.1", "--port", &port.to_string(), "--enable-metrics", "--enable-cache-report"]);
         command.args(["--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"]);
         command.args(["--grammar-backend", "none", "--disable-overlap-schedule", "--max-total-tokens", "16384"]);
-        Server::start_within(START_UP, command.args(args), port, "/health")
+        // Its scheduler would otherwise spin on a core between requests.
+        Server::start_within(START_UP, command.arg("--sleep-on-idle").args(args), port, "/health")
     }
 }
