@@ -129,8 +129,11 @@ impl ResponseBody {
         match &mut plain.framing {
             Framing::Document(skim) => {
                 let document = skim.take_document()?;
-                plain.route.dialect_of(&document).read_reply(&document, answer)?;
-                answer.close();
+                // An empty body is a server giving up, as llama.cpp does on a client that left: no answer, and no fault.
+                if !document.is_empty() {
+                    plain.route.dialect_of(&document).read_reply(&document, answer)?;
+                    answer.close();
+                }
                 return Ok(());
             }
             // The last line needs no line end. If it is cut short, the answer is simply not whole.

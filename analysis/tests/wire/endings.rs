@@ -51,6 +51,14 @@ fn server_that_gives_up_on_a_client_that_left_is_an_abort() {
 }
 
 #[test]
+fn empty_reply_is_an_abort_if_the_client_had_left_and_else_an_error() {
+    let ask = post(CHAT, "{}");
+    let empty = response(200, "");
+    assert_ends(Probe::new().read(&ask).at(100).client_shutdown().at(900).write(&empty), Outcome::Aborted, 100.0);
+    assert_ends(Probe::new().read(&ask).at(900).write(&empty), Outcome::Error, 900.0);
+}
+
+#[test]
 fn client_that_leaves_before_any_response_is_an_abort_with_no_status() {
     let mut probe = Probe::new();
     assert_ends(probe.read(post_head(CHAT, "", 100) + "{").at(50).close(), Outcome::Aborted, 50.0);
