@@ -5,7 +5,8 @@ use std::mem;
 use std::time::Duration;
 
 use super::gaps::{self, Tally};
-use super::matching::{Chain, MAX_LAG, Match, Output, Scene, Token};
+use super::matching::{Chain, Match, Output, Scene, Token};
+use super::odds::MAX_LAG;
 use super::stalls::{Gap, Stalls};
 use super::timeline::{Prompt, StepNumber, Timeline};
 use crate::event::RequestHead;
@@ -153,7 +154,8 @@ impl Account {
         let socket_was_full = self.socket_full.is_some() && self.socket_full >= previous;
         let token = carries.map(|carries| Token { index: self.token_events, carries, socket_was_full });
         self.token_events += u64::from(token.is_some());
-        let output = Output { at, previous, sequel: previous.is_some() && (follows_role || token.is_none()), token };
+        let is_first = previous.is_none();
+        let output = Output { at, is_first, sequel: !is_first && (follows_role || token.is_none()), token };
         stream.chain.push(output);
         output
     }
@@ -178,11 +180,11 @@ impl Account {
                 let Some(number) = found.step else { continue };
                 let before = stream.steps;
                 stream.steps = Some(before.map_or((number, number), |(first, last)| (first, last.max(number))));
-                let is_first = !mem::replace(&mut self.prompt_read, true) && found.output.previous.is_none();
+                let is_first = !mem::replace(&mut self.prompt_read, true) && found.output.is_first;
                 let Some(step) = scene.timeline.get_mut(number) else { continue };
                 if before.is_none_or(|(_, last)| last < number) {
                     step.batch_size += 1;
-                    step.continued += u32::from(found.output.previous.is_some());
+                    step.continued += u32::from(!found.output.is_first);
                 }
                 if is_first {
                     step.firsts.push(self.prompt);

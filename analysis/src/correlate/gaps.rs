@@ -94,7 +94,7 @@ pub(super) fn tally_until(step: &Step, seal: &Seal, at: Timestamp) -> Tally {
     let idle = rest_until(if step.pass.rest == Rest::Idle { at } else { at.min(step.began()) });
     let (busy, unseen) = match (seal.kind, step.pass.rest) {
         (StepKind::Prefill | StepKind::Mixed, _) => (Part::Prefill, Part::UnseenPrefill),
-        (_, Rest::HostLate) => (Part::Decode, Part::UnseenHost),
+        (_, Rest::HostLate | Rest::HostBusy) => (Part::Decode, Part::UnseenHost),
         _ => (Part::Decode, Part::Unseen),
     };
     let mut tally = seal.before;
@@ -122,7 +122,8 @@ pub(super) fn cut(timeline: &Timeline, from: Timestamp, number: Option<StepNumbe
             tally[part] = last_seal.before[part].saturating_sub(tally_until(first, first_seal, from)[part]);
         }
         tally[Part::Unseen] += first.from.min(ready).since(from);
-        let delivery = if last.pass.source == StepSource::Wire { Part::UnseenDelivery } else { Part::Delivery };
+        let is_seen = last.pass.source != StepSource::Wire && !last.pass.untimed;
+        let delivery = if is_seen { Part::Delivery } else { Part::UnseenDelivery };
         tally[delivery] = at.since(ready);
         Some(tally)
     };

@@ -1,34 +1,28 @@
-//! Gives each output of a stream a step.
+//! Gives each output of a stream a step, as soon as its [`Odds`] allow.
 //!
-//! Two bounds come from order alone. The *floor*: an output's step is later than that of the output before it. The
-//! *ceiling*: it was ready before the output was written, and leaves a step for each output that follows. Where they
-//! meet, only one step fits. Where they do not, either a step gave this stream no event or the front end is a step
-//! behind, and the [`evidence`](super::evidence) has to say which.
+//! While the front end keeps up, one step fits and the output has it at once. Otherwise it waits for the stream's next
+//! outputs, which show whether a step gave the stream no event or the front end fell behind.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
-use super::evidence::{self, Bounded, Case, Habit};
-use super::timeline::{Step, StepNumber, Timeline};
+use super::habits::Habits;
+use super::odds::{Candidate, Odds, latest_ready};
+use super::timeline::{StepNumber, Timeline};
 use crate::Timestamp;
-use crate::report::StepSource;
-use crate::steps::Recent;
 
-/// CUPTI maps device times onto the host's clock, and may do so a little late.
-const CLOCK_SLACK: Duration = Duration::from_micros(50);
-/// For this many steps after a burst, events written back to back may be from one step.
-const BURSTS_LAST: StepNumber = 256;
-const LONGEST_BURST_GAP: Duration = Duration::from_millis(5);
-/// How many steps behind the ceiling the evidence is asked about.
-pub(super) const MAX_LAG: StepNumber = 3;
+/// The chance from which a match is called confident, and that from which it need not wait for more outputs.
+const CONFIDENT: f64 = 0.98;
+const SETTLED: f64 = 0.999;
+/// How many later outputs a match that order leaves open waits for, at least and at most.
+const LOOKAHEAD: (usize, usize) = (6, 24);
 
 /// A token event, or another event that shows that a step served the stream.
 #[derive(Clone, Copy)]
 pub(super) struct Output {
     pub(super) at: Timestamp,
-    /// The stream's output before it.
-    pub(super) previous: Option<Timestamp>,
-    /// It may be from the same step as that one, as a finish event or the token after a role event may.
+    /// It opens its stream.
+    pub(super) is_first: bool,
+    /// It may be from the same step as the output before it, as a finish event or the token after a role event may.
     pub(super) sequel: bool,
     pub(super) token: Option<Token>,
 }
@@ -48,22 +42,13 @@ pub(super) struct Match {
     pub(super) confident: bool,
 }
 
-/// What the matching of one stream has learned that helps with the others.
-#[derive(Default)]
-pub(super) struct FrontEnd {
-    deliveries: Recent,
-    bursts_until: Option<StepNumber>,
-}
-
 pub(super) struct Scene<'a> {
     pub(super) timeline: &'a mut Timeline,
-    pub(super) front_end: &'a mut FrontEnd,
+    pub(super) habits: &'a mut Habits,
     /// The timeline has every step up to this time.
     pub(super) complete: Timestamp,
     /// Outputs up to this time cannot wait any longer.
     pub(super) overdue: Timestamp,
-    /// Whether to go beyond the bounds. Every stream first gets what they give, since that is evidence for the rest.
-    pub(super) weigh: bool,
 }
 
 /// The outputs of one stream that have no step yet, and what the earlier ones say about them.
@@ -71,28 +56,21 @@ pub(super) struct Chain {
     waiting: VecDeque<Output>,
     /// When the server read the request.
     read: Timestamp,
-    /// The earliest step that the last output can be from.
-    floor: Option<StepNumber>,
-    /// False from when the floor proved wrong until the evidence names a step again.
-    anchored: bool,
-    habit: Habit,
+    /// The last output's odds, and the step that it got. Absent where the chain has to start anew.
+    last: Option<(Odds, Candidate)>,
+    /// The latest step that an output has got.
+    reached: Option<StepNumber>,
+    /// How many waiting outputs were left open when they were last looked at.
+    left_open: usize,
+    /// The server's habits are learned from this stream for now.
+    teaches: bool,
     /// The stream will have no more outputs.
     pub(super) closed: bool,
-    /// The burst under way may hold the tokens of several steps.
-    blurred: bool,
 }
 
 impl Chain {
     pub(super) fn new(read: Timestamp) -> Self {
-        Self {
-            waiting: VecDeque::new(),
-            read,
-            floor: None,
-            anchored: true,
-            habit: Habit::default(),
-            closed: false,
-            blurred: false,
-        }
+        Self { waiting: VecDeque::new(), read, last: None, reached: None, left_open: 0, teaches: false, closed: false }
     }
 
     pub(super) fn push(&mut self, output: Output) {
@@ -106,201 +84,101 @@ impl Chain {
 
     /// Matches outputs from the oldest on, until one has to wait.
     pub(super) fn advance(&mut self, scene: &mut Scene, matches: &mut VecDeque<Match>) {
-        // The waiting outputs with their ceilings, worked out when the first of them needs one.
-        let mut ahead = VecDeque::new();
         while let Some(&output) = self.waiting.front()
-            && let Some((step, confident)) = self.decide(output, scene, &mut ahead)
+            && output.at <= scene.complete.max(scene.overdue)
         {
-            self.waiting.pop_front();
-            ahead.pop_front();
-            matches.push_back(Match { output, step, confident });
-        }
-    }
-
-    fn decide(
-        &mut self,
-        output: Output,
-        scene: &mut Scene,
-        ahead: &mut VecDeque<Bounded>,
-    ) -> Option<(Option<StepNumber>, bool)> {
-        if output.at > scene.complete {
-            // Its step may yet be delivered, and then has its place in the order.
-            (output.at <= scene.overdue).then_some(())?;
-            self.floor = self.floor.map(|floor| floor + StepNumber::from(!output.sequel));
-            self.anchored &= self.floor.is_some();
-            return Some((None, false));
-        }
-        let latest = latest_ready(scene.timeline, output.at);
-        let Some(step) = scene.timeline.get(latest) else { return Some(self.stray(scene)) };
-        let (source, independent) = (step.pass.source, step.independent);
-        if self.floor.is_none() {
-            self.habit = Habit::like(scene.front_end.deliveries);
-        }
-        if self.floor == Some(latest) && !output.sequel && is_burst(output, latest, scene) {
-            scene.front_end.bursts_until = Some(latest + BURSTS_LAST);
-        }
-        let advance = least_advance(output, latest, scene);
-        self.blurred &= advance == 0;
-        let floor = match self.floor {
-            Some(floor) => floor + advance,
-            None => scene.timeline.first_not(|step| step.pass.batch_fixed < self.read),
-        };
-
-        if source == StepSource::Wire {
-            return self.decide_on_wire(output, floor, latest, scene, ahead);
-        }
-        if independent || near_doubt(scene.timeline, latest) {
-            (self.floor, self.anchored) = (Some(latest), false);
-            return Some((Some(latest), false));
-        }
-        if floor > latest {
-            return Some(self.stray(scene));
-        }
-        if self.anchored && floor == latest {
-            return Some(self.anchor(output, latest, scene));
-        }
-        let ceiling = self.ceiling(floor, scene, ahead);
-        if self.anchored && ceiling == floor {
-            return Some(self.anchor(output, floor, scene));
-        }
-        self.weigh(output, floor, latest, scene, ahead)
-    }
-
-    /// A wave is made of the very tokens that are matched to it, so there is no lag to weigh.
-    fn decide_on_wire(
-        &mut self,
-        output: Output,
-        floor: StepNumber,
-        latest: StepNumber,
-        scene: &mut Scene,
-        ahead: &mut VecDeque<Bounded>,
-    ) -> Option<(Option<StepNumber>, bool)> {
-        let mut step = latest;
-        if self.floor.is_some() && self.anchored && floor < latest && !output.sequel {
-            step = self.ceiling(floor, scene, ahead).max(floor);
-            let next_is_known = ahead.len() > 2 && step == latest;
-            (step == floor || next_is_known || self.cannot_wait(output, scene)).then_some(())?;
-        }
-        (self.floor, self.anchored) = (Some(step), true);
-        Some((Some(step), step == latest || step == floor))
-    }
-
-    fn weigh(
-        &mut self,
-        output: Output,
-        floor: StepNumber,
-        latest: StepNumber,
-        scene: &mut Scene,
-        ahead: &mut VecDeque<Bounded>,
-    ) -> Option<(Option<StepNumber>, bool)> {
-        scene.weigh.then_some(())?;
-        let outputs = &*ahead.make_contiguous();
-        let Bounded { ceiling, advance, .. } = outputs[0];
-        let lowest = if self.anchored { floor.max(ceiling - MAX_LAG) } else { ceiling - MAX_LAG };
-        let case = Case { timeline: scene.timeline, outputs, steps: lowest.max(scene.timeline.first())..=ceiling };
-        // A ceiling that later outputs have pressed down may sink further: the front end is catching up.
-        let is_ripe = (outputs.len() >= evidence::OUTPUTS && ceiling == latest) || self.cannot_wait(output, scene);
-        let in_burst = advance == 0 && !output.sequel;
-        let verdict = match (is_ripe, output.previous) {
-            (true, _) if in_burst => None,
-            (true, _) => case.verdict(&self.habit),
-            (false, None) => Some(case.early_verdict()?),
-            (false, Some(_)) => return None,
-        };
-        if let Some(step) = verdict {
-            let starts_burst = outputs.get(1).is_some_and(|next| next.advance == 0 && next.is_token);
-            self.blurred = starts_burst && step > floor && output.previous.is_some() && output.token.is_some();
-            return Some(self.anchor(output, step, scene));
-        }
-        if !in_burst && case.nearest(&self.habit).is_some_and(|nearest| nearest != ceiling) {
-            // The lag has crept past a whole step, and what it used to be says nothing any more.
-            (self.habit, scene.front_end.deliveries) = Default::default();
-        }
-        let guess = ceiling.max(floor.min(latest)).max(scene.timeline.first());
-        self.floor = Some(floor);
-        Some((Some(guess), false))
-    }
-
-    fn cannot_wait(&self, output: Output, scene: &Scene) -> bool {
-        output.at <= scene.overdue || (self.closed && self.waiting.back().is_some_and(|last| last.at <= scene.complete))
-    }
-
-    fn anchor(&mut self, output: Output, number: StepNumber, scene: &mut Scene) -> (Option<StepNumber>, bool) {
-        if let Some(step) = scene.timeline.get(number).filter(|_| self.floor != Some(number)) {
-            let delivery = output.at.since(step.pass.ready);
-            self.habit.add(delivery);
-            if step.written.is_none() {
-                scene.front_end.deliveries.add(delivery);
+            if output.at > scene.complete {
+                matches.push_back(self.guess(output, None));
+            } else if let Some(latest) = unreliable_step(scene.timeline, output.at) {
+                matches.push_back(self.guess(output, Some(latest)));
+            } else if let Some(odds) = self.odds(output, self.last.as_ref().map(|(odds, _)| odds), scene) {
+                if self.is_plain(&odds) {
+                    let step = odds.likeliest();
+                    matches.push_back(self.settle(odds, step, scene.habits));
+                } else if !self.look_ahead(odds, scene, matches) {
+                    return;
+                }
+            } else {
+                matches.push_back(self.guess(output, None));
             }
         }
-        (self.floor, self.anchored) = (Some(number), true);
-        (Some(number), !self.blurred)
     }
 
-    /// The stream has more outputs than there are steps: one went unseen, or an earlier match was too late.
-    fn stray(&mut self, scene: &mut Scene) -> (Option<StepNumber>, bool) {
-        self.anchored = false;
-        (self.habit, scene.front_end.deliveries) = Default::default();
-        (None, false)
+    fn odds(&self, output: Output, earlier: Option<&Odds>, scene: &Scene) -> Option<Odds> {
+        if let Some(earlier) = earlier {
+            return earlier.next(output, scene.timeline, scene.habits);
+        }
+        let floor = scene.timeline.first_not(|step| step.pass.batch_fixed < self.read);
+        Odds::first(output, floor, scene.timeline, scene.habits).filter(|odds| Some(odds.latest) > self.reached)
     }
 
-    fn ceiling(&self, floor: StepNumber, scene: &mut Scene, ahead: &mut VecDeque<Bounded>) -> StepNumber {
-        if ahead.is_empty() {
-            *ahead = self.bound(scene);
-            // Too many outputs for the steps, and some back to back: the server writes several for one step.
-            let last = ahead.back().map_or(floor, |last| last.ceiling);
-            if ahead[0].ceiling < floor && self.waiting.iter().any(|output| is_back_to_back(*output, scene)) {
-                scene.front_end.bursts_until = Some(last + BURSTS_LAST);
-                *ahead = self.bound(scene);
+    /// Whether the front end has kept up, and the stream has missed no step.
+    fn is_plain(&self, odds: &Odds) -> bool {
+        let Candidate { step, chance, .. } = odds.likeliest();
+        chance >= SETTLED && step == odds.latest && self.reached.is_none_or(|reached| step <= reached + 1)
+    }
+
+    /// Matches what the outputs after the oldest have settled, or what cannot wait, and says whether there was any.
+    fn look_ahead(&mut self, oldest: Odds, scene: &mut Scene, matches: &mut VecDeque<Match>) -> bool {
+        let (least, most) = LOOKAHEAD;
+        let known = self.waiting.partition_point(|output| output.at <= scene.complete);
+        let is_all = self.closed && known == self.waiting.len();
+        if !is_all && oldest.output.at > scene.overdue && known < self.left_open.max(least) + least {
+            return false;
+        }
+
+        let mut ahead = vec![oldest];
+        let (mut is_cut, mut is_broken) = (is_all && known <= 2 * most, false);
+        for &output in self.waiting.range(1..known).take(2 * most) {
+            let is_unreliable = unreliable_step(scene.timeline, output.at).is_some();
+            let Some(odds) = self.odds(output, ahead.last(), scene).filter(|_| !is_unreliable) else {
+                (is_cut, is_broken) = (true, !is_unreliable);
+                break;
+            };
+            ahead.push(odds);
+        }
+
+        let (steps, matched) = (Odds::in_hindsight(&ahead, scene.habits), matches.len());
+        self.left_open = ahead.len();
+        for ((odds, step), later) in ahead.into_iter().zip(steps).zip((0..self.left_open).rev()) {
+            let is_ripe = later >= if step.chance >= SETTLED { least } else { most };
+            if !(is_ripe || is_cut || odds.output.at <= scene.overdue) {
+                break;
             }
+            let found = self.settle(odds, step, scene.habits);
+            // More outputs than steps: one of these may have been given too late a step.
+            matches.push_back(Match { confident: found.confident && !is_broken, ..found });
         }
-        ahead[0].ceiling
+        matches.len() > matched
     }
 
-    fn bound(&self, scene: &Scene) -> VecDeque<Bounded> {
-        let mut bounded = VecDeque::new();
-        let mut limit = StepNumber::MAX;
-        for &output in self.waiting.iter().rev().skip_while(|output| output.at > scene.complete) {
-            let latest = latest_ready(scene.timeline, output.at);
-            let ceiling = latest.min(limit);
-            let advance = if near_doubt(scene.timeline, latest) { 0 } else { least_advance(output, latest, scene) };
-            limit = ceiling - advance;
-            bounded.push_front(Bounded { at: output.at, ceiling, advance, is_token: output.token.is_some() });
+    fn settle(&mut self, odds: Odds, step: Candidate, habits: &mut Habits) -> Match {
+        if Some(step.step) > self.reached {
+            self.teaches = habits.is_news(step.step);
         }
-        bounded
+        if let Some((earlier, before)) =
+            self.last.as_ref().filter(|(_, before)| self.teaches && before.step <= step.step)
+        {
+            habits.learn(odds.reading(earlier, before, &step));
+        }
+        let found = self.guess(odds.output, Some(step.step));
+        self.last = Some((odds, step));
+        Match { confident: step.chance >= CONFIDENT && found.step == Some(step.step), ..found }
+    }
+
+    /// Gives the oldest output a step without vouching for it. A stream's steps never go backwards.
+    fn guess(&mut self, output: Output, step: Option<StepNumber>) -> Match {
+        self.waiting.pop_front();
+        self.left_open = self.left_open.saturating_sub(1);
+        self.last = None;
+        self.reached = self.reached.max(step);
+        Match { output, step: step.and(self.reached), confident: false }
     }
 }
 
-fn latest_ready(timeline: &Timeline, at: Timestamp) -> StepNumber {
-    let ready = timeline.after(at);
-    let is_slack = |next: &Step| next.pass.source == StepSource::Cupti && next.pass.ready <= at + CLOCK_SLACK;
-    ready - 1 + StepNumber::from(timeline.get(ready).is_some_and(is_slack))
-}
-
-/// Whether steps may be missing around this one.
-fn near_doubt(timeline: &Timeline, number: StepNumber) -> bool {
-    (number..=number + 1).filter_map(|number| timeline.get(number)).any(|step| step.pass.doubtful)
-}
-
-/// The fewest steps by which an output follows the one before it.
-fn least_advance(output: Output, latest: StepNumber, scene: &Scene) -> StepNumber {
-    StepNumber::from(!(output.sequel || (bursts(latest, scene) && is_burst(output, latest, scene))))
-}
-
-fn bursts(latest: StepNumber, scene: &Scene) -> bool {
-    scene.front_end.bursts_until.is_some_and(|until| latest <= until)
-}
-
-/// On a server that is known to write bursts, a burst may be interrupted for most of a step.
-fn is_burst(output: Output, latest: StepNumber, scene: &Scene) -> bool {
-    let interrupted = |(previous, pace): (Timestamp, Duration)| {
-        output.at.since(previous) < pace * 3 / 4 && latest_ready(scene.timeline, previous) == latest
-    };
-    is_back_to_back(output, scene)
-        || (bursts(latest, scene) && output.previous.zip(scene.timeline.pace()).is_some_and(interrupted))
-}
-
-fn is_back_to_back(output: Output, scene: &Scene) -> bool {
-    let close = scene.timeline.pace().map_or(LONGEST_BURST_GAP, |pace| (pace / 4).min(LONGEST_BURST_GAP));
-    !output.sequel && output.previous.is_some_and(|previous| output.at.since(previous) < close)
+/// The latest step at `at`, if steps may be missing around it, or if it may be that of another engine's batch.
+fn unreliable_step(timeline: &Timeline, at: Timestamp) -> Option<StepNumber> {
+    let latest = latest_ready(timeline, at);
+    let mut near = (latest - 2..=latest + 1).filter_map(|number| timeline.get(number));
+    (timeline.get(latest)?.independent || near.any(|step| step.pass.doubtful)).then_some(latest)
 }

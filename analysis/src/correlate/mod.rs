@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! feed      the best source's passes become the server's timeline of steps
-//! matching  each token is given a step, by its place or else by the `evidence`
+//! matching  each token is given a step, by the `odds` that order and the front end's `habits` give
 //! sealing   a step whose tokens are all in gets its kind, and its cost is shared out
 //! gaps      the wait for each token is cut into parts, and the worst `stalls` are kept
 //! ```
@@ -12,11 +12,12 @@
 mod account;
 mod energy;
 mod engine;
-mod evidence;
 mod feed;
 mod gaps;
+mod habits;
 mod kin;
 mod matching;
+mod odds;
 mod sealing;
 mod server;
 mod stalls;

@@ -61,12 +61,14 @@ struct Batch {
 impl Sealer {
     /// Seals the next step, unless it may be a chunk of a prompt whose first token is still to come.
     ///
-    /// Steps before `delivered` have all their tokens. `joules` prices the step, given whether anyone was running.
+    /// Steps before `delivered` have all their tokens. One that is `overdue` is sealed on what is known. `joules`
+    /// prices the step, given whether anyone was running.
     pub(super) fn seal(
         &mut self,
         timeline: &mut Timeline,
         accounts: &mut Accounts,
-        (delivered, overdue): (StepNumber, bool),
+        delivered: StepNumber,
+        overdue: bool,
         joules: impl Fn(&Step, bool) -> Option<f64>,
     ) -> Option<()> {
         let step = timeline.get(self.next)?;
@@ -181,7 +183,7 @@ impl Sealer {
             batch_size: seats.values().map(|&(seats, _)| seats).sum(),
             gpu_time: step.gpu_time,
             joules,
-            estimated: batch.has_unstreamed || step.pass.doubtful || step.independent,
+            estimated: batch.has_unstreamed || step.pass.untimed || step.independent,
         };
         for (id, (seats, of_prompts)) in seats {
             if let Some(account) = accounts.get_mut(id) {

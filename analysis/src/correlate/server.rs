@@ -9,8 +9,9 @@ use super::account::{Account, Stream};
 use super::energy::Meters;
 use super::engine::Engine;
 use super::feed::Feed;
+use super::habits::Habits;
 use super::kin::ServerKey;
-use super::matching::{FrontEnd, Match, Scene};
+use super::matching::{Match, Scene};
 use super::sealing::{Accounts, Sealer};
 use super::timeline::{Step, StepNumber, Timeline};
 use crate::event::{Operation, RequestEvent, RequestEventKind};
@@ -28,7 +29,7 @@ pub(super) struct Server {
     accounts: Accounts,
     feed: Feed,
     timeline: Timeline,
-    front_end: FrontEnd,
+    habits: Habits,
     sealer: Sealer,
     /// The latest step that an output has been matched to.
     answered: StepNumber,
@@ -48,7 +49,7 @@ impl Server {
             accounts: Accounts::default(),
             feed: Feed::default(),
             timeline: Timeline::default(),
-            front_end: FrontEnd::default(),
+            habits: Habits::default(),
             sealer: Sealer::default(),
             answered: 0,
             reported: 0,
@@ -143,16 +144,13 @@ impl Server {
     }
 
     fn match_outputs(&mut self, complete: Timestamp, overdue: Timestamp) {
-        for weigh in [false, true] {
-            let mut scene =
-                Scene { timeline: &mut self.timeline, front_end: &mut self.front_end, complete, overdue, weigh };
-            let mut note = |found: &Match| match found.step {
-                Some(step) => self.answered = self.answered.max(step),
-                None if found.output.token.is_some() => self.feed.note_stray(found.output.at),
-                None => {}
-            };
-            self.accounts.active.values_mut().for_each(|account| account.match_outputs(&mut scene, &mut note));
-        }
+        let mut scene = Scene { timeline: &mut self.timeline, habits: &mut self.habits, complete, overdue };
+        let mut note = |found: &Match| match found.step {
+            Some(step) => self.answered = self.answered.max(step),
+            None if found.output.token.is_some() => self.feed.note_stray(found.output.at),
+            None => {}
+        };
+        self.accounts.active.values_mut().for_each(|account| account.match_outputs(&mut scene, &mut note));
     }
 
     fn seal(&mut self, reached: StepNumber, overdue: Timestamp, engines: &[&mut Engine], meters: &Meters) {
@@ -174,8 +172,8 @@ impl Server {
         while let Some(step) = self.timeline.get(self.sealer.next) {
             let is_overdue = self.sealer.next < overdue;
             let is_ripe = is_overdue || (self.sealer.next < delivered && !meters.awaits(key, step.pass.ready));
-            let known = (delivered.max(overdue), is_overdue);
-            if !is_ripe || self.sealer.seal(&mut self.timeline, &mut self.accounts, known, joules).is_none() {
+            let (timeline, accounts) = (&mut self.timeline, &mut self.accounts);
+            if !is_ripe || self.sealer.seal(timeline, accounts, delivered.max(overdue), is_overdue, joules).is_none() {
                 break;
             }
         }
@@ -250,7 +248,7 @@ impl Server {
     /// A stream that stops by itself gets its last token, which has no text, from a step of its own.
     fn finish_choice(&mut self, id: RequestId, choice: u32, at: Timestamp) {
         let is_on_time =
-            |account: &&mut Account| !account.unstreamed && !(account.finishes_held && account.streams.len() > 1);
+            |account: &&mut Account| !(account.unstreamed || (account.finishes_held && account.streams.len() > 1));
         if self.accounts.get_mut(id).filter(is_on_time).is_some() {
             self.add_output(id, choice, at, None);
         }

@@ -107,7 +107,7 @@ fn cause(gap: &Gap, silent: Duration, timeline: &Timeline) -> StallCause {
     let causes = [
         (tally[Part::Prefill] + tally[Part::UnseenPrefill], StallCause::Prefill),
         (tally[Part::Decode].saturating_sub(silent + held), StallCause::Gpu),
-        (tally[Part::Idle] + tally[Part::UnseenHost] + stopped, StallCause::Host),
+        (tally[Part::Idle] + tally[Part::UnseenHost].saturating_sub(silent + held) + stopped, StallCause::Host),
         (tally[Part::Delivery] - stopped + tally[Part::UnseenDelivery] + held, StallCause::Delivery),
         (tally[Part::Unseen].saturating_sub(silent + held), StallCause::Unknown),
     ];

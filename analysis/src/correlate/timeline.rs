@@ -8,7 +8,7 @@ use super::engine::Engine;
 use super::gaps::Tally;
 use crate::gpu::Interval;
 use crate::report::{StepKind, StepToken};
-use crate::steps::{Pass, Recent, Rest};
+use crate::steps::{FIRST_PACE, Pass, Recent, Rest};
 use crate::{Pid, RequestId, Timestamp, TraceContext};
 
 /// Steps that are kept after they were reported. The part of a gap that lies before them is unattributed.
@@ -22,6 +22,8 @@ pub(super) struct Step {
     pub(super) pass: Pass,
     /// When the step before it was ready. All time from then until this one is ready is this step's.
     pub(super) from: Timestamp,
+    /// The usual time from one step to the next, up to this one.
+    pace: Option<Duration>,
     pub(super) ranks: Vec<Pid>,
     /// Its server has several engines, each with a batch of its own.
     pub(super) independent: bool,
@@ -68,6 +70,7 @@ impl Step {
     pub(super) fn new(pass: Pass, independent: bool, engines: &[&mut Engine]) -> Self {
         let mut step = Self {
             from: pass.began.unwrap_or(pass.ready).min(pass.ready),
+            pace: None,
             ranks: vec![pass.pid],
             independent,
             busy: Vec::new(),
@@ -115,7 +118,7 @@ impl Step {
     pub(super) fn work(&self) -> Duration {
         match self.pass.rest {
             Rest::Idle | Rest::HostLate => self.pass.busy.total(),
-            Rest::Unseen => self.pass.ready.since(self.began()),
+            Rest::Unseen | Rest::HostBusy => self.pass.ready.since(self.began()),
         }
     }
 }
@@ -129,7 +132,6 @@ pub(super) struct Timeline {
     steps: VecDeque<Step>,
     first: StepNumber,
     paces: Recent,
-    pace: Option<Duration>,
 }
 
 impl Timeline {
@@ -137,7 +139,7 @@ impl Timeline {
         if let Some(last) = self.steps.back() {
             step.from = last.pass.ready;
             self.paces.add(step.span().length());
-            self.pace = self.paces.median();
+            step.pace = self.paces.median();
         }
         self.steps.push_back(step);
     }
@@ -152,7 +154,13 @@ impl Timeline {
 
     /// The usual time from one of the latest steps to the next.
     pub(super) fn pace(&self) -> Option<Duration> {
-        self.pace
+        self.last()?.pace
+    }
+
+    /// The usual time between the steps on both sides of this one. It is never zero.
+    pub(super) fn pace_around(&self, number: StepNumber) -> Duration {
+        let pace = self.get(number + 4).map_or(self.pace(), |later| later.pace);
+        pace.unwrap_or(FIRST_PACE).max(Duration::from_micros(10))
     }
 
     pub(super) fn first(&self) -> StepNumber {

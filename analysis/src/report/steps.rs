@@ -33,7 +33,7 @@ pub struct StepToken {
     pub trace: TraceContext,
     /// Counts the request's token events from 0.
     pub index: u64,
-    /// Whether no other step fits.
+    /// Whether no other step fits, or all others together have less than a 2% chance.
     pub confident: bool,
 }
 

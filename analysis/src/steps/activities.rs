@@ -34,6 +34,8 @@ pub(crate) struct ActivitySteps {
     compute: Compute,
     kernels_of_last_steps: VecDeque<u64>,
     last_ready: Timestamp,
+    /// The last copy had no device time, so `last_ready` is only when its work is known to have been going on.
+    was_early: bool,
     flushed: Option<Timestamp>,
     dropped: bool,
     /// Records that ended before this may have been dropped.
@@ -65,6 +67,7 @@ impl ActivitySteps {
             compute: Compute::default(),
             kernels_of_last_steps: VecDeque::new(),
             last_ready: Timestamp::default(),
+            was_early: false,
             flushed: None,
             dropped: false,
             doubtful_until: None,
@@ -142,19 +145,21 @@ impl ActivitySteps {
         self.kernels_of_last_steps.push_back(compute.kernels);
 
         let ready = activity.ran.map_or(compute.reached, |ran| ran.end).max(self.last_ready);
+        // The pass after one that was ready too early inherits the rest of its time.
+        let (is_early, was_early) = (activity.ran.is_none(), mem::replace(&mut self.was_early, activity.ran.is_none()));
         let window = Interval { start: mem::replace(&mut self.last_ready, ready), end: ready };
-        let doubtful = activity.ran.is_none()
-            || (compute.untimed && self.times_kernels)
-            || self.doubtful_until.is_some_and(|until| window.start < until);
+        let doubtful = (is_early && was_early) || self.doubtful_until.is_some_and(|until| window.start < until);
+        let untimed = doubtful || is_early || was_early || (compute.untimed && self.times_kernels);
         Some(Pass {
             pid: self.pid,
             source: StepSource::Cupti,
-            began: compute.began.filter(|_| !doubtful),
+            began: compute.began.filter(|_| !untimed),
             batch_fixed: compute.last_graph.or(activity.submitted).unwrap_or(ready).min(ready),
             ready,
             result_bytes: bytes,
             busy: self.unclaimed.claim(window),
-            rest: if self.times_kernels && !doubtful { Rest::Idle } else { Rest::Unseen },
+            rest: if self.times_kernels && !untimed { Rest::Idle } else { Rest::Unseen },
+            untimed,
             doubtful,
         })
     }

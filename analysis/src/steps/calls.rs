@@ -157,7 +157,7 @@ impl CallSteps {
 
         let window = Interval { start: mem::replace(&mut self.last_ready, ready), end: ready };
         self.paces.add(window.length());
-        let mut rest = Rest::Unseen;
+        let mut rest = if launches.is_some() { Rest::Unseen } else { Rest::HostBusy };
         if let Some(launches) = launches {
             // A graph that still had to be waited for had been running since its launch.
             let unwatched = Interval { start: launches.end.max(window.start), end: wait.start };
@@ -176,6 +176,7 @@ impl CallSteps {
             result_bytes: first.bytes,
             busy: self.waits.claim(window),
             rest,
+            untimed: false,
             doubtful: false,
         })
     }

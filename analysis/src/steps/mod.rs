@@ -6,6 +6,8 @@ mod calls;
 mod recent;
 mod waves;
 
+use std::time::Duration;
+
 pub(crate) use activities::ActivitySteps;
 pub(crate) use busy::Busy;
 pub(crate) use calls::CallSteps;
@@ -14,6 +16,9 @@ pub(crate) use waves::{Waves, Write, WriteKind};
 
 use crate::report::StepSource;
 use crate::{Pid, Timestamp};
+
+/// Stands in for the time between steps until two have been seen.
+pub(crate) const FIRST_PACE: Duration = Duration::from_millis(20);
 
 /// One process's pass over its batch. Tensor-parallel ranks each make one for the same step.
 #[derive(Debug)]
@@ -29,7 +34,9 @@ pub(crate) struct Pass {
     pub(crate) result_bytes: u64,
     pub(crate) busy: Busy,
     pub(crate) rest: Rest,
-    /// Records are missing, so `ready` may be wrong, or other passes may have gone unseen before it.
+    /// Device times are missing from its stretch of time, so `busy` may be too little and `ready` too early.
+    pub(crate) untimed: bool,
+    /// Other passes may have gone unseen before it, or it has nothing to be placed in time by.
     pub(crate) doubtful: bool,
 }
 
@@ -40,4 +47,6 @@ pub(crate) enum Rest {
     Unseen,
     /// Unseen too, but the host came late for a result that it had hardly to wait for.
     HostLate,
+    /// Unseen too, since eager kernels were. The host was launching them or doing something else, but not waiting.
+    HostBusy,
 }

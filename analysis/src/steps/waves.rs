@@ -7,12 +7,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Busy, Pass, Recent, Rest};
+use super::{Busy, FIRST_PACE, Pass, Recent, Rest};
 use crate::report::StepSource;
 use crate::{Pid, RequestId, Timestamp};
 
-/// Stands in for the time between waves until two have been seen.
-const FIRST_PACE: Duration = Duration::from_millis(20);
 /// However slow the steps, a stream's events further apart than this are not one burst of speculation.
 const LONGEST_BURST: Duration = Duration::from_millis(5);
 
@@ -82,6 +80,7 @@ impl Waves {
                     result_bytes: 0,
                     busy: Busy::default(),
                     rest: Rest::Unseen,
+                    untimed: false,
                     doubtful: false,
                 });
             }

@@ -1,0 +1,173 @@
+//! What a server's front end usually does between a step and the socket, and so how likely one reading of a write is.
+//!
+//! Times here are in paces: multiples of the usual time from one step to the next. The weights were chosen on the
+//! simulator in `tests/steps`.
+
+use super::timeline::StepNumber;
+
+/// However regular a front end has been, a write may come at any time. This is the weight of that.
+const SURPRISES: f64 = 0.07;
+/// However seldom a server has skipped a step or written a burst, it may yet.
+const RAREST_SKIPS: f64 = 0.002;
+const RAREST_BURSTS: f64 = 0.004;
+/// A delivery time that changes by this much from step to step is all noise.
+const NOISY: f64 = 0.3;
+const LEAST_DEVIATION: f64 = 0.01;
+/// The usual time between writes that follow each other at once.
+const BACK_TO_BACK: f64 = 0.02;
+
+/// One way to read two consecutive outputs of a stream.
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    /// By how many steps the second follows the first.
+    pub(super) advance: StepNumber,
+    /// The time between the two writes.
+    pub(super) gap: f64,
+    /// The time from its step to its write, for the first and for the second.
+    pub(super) deliveries: (f64, f64),
+    /// The second is of a kind that often shares a step with the first.
+    pub(super) sequel: bool,
+}
+
+pub(super) struct Habits {
+    delivery: Average,
+    /// The variance of the delivery time about its mean, and from one step to the next.
+    spread: Average,
+    change: Average,
+    /// How often a delivery takes longer than a step.
+    lags: Average,
+    /// How often a step gives a running stream no event.
+    skips: Average,
+    /// How often an event is from the same step as the one before it.
+    bursts: Average,
+    /// The latest step that has been learned from.
+    latest: StepNumber,
+}
+
+impl Default for Habits {
+    fn default() -> Self {
+        Self {
+            delivery: Average::new(0.0, 1.0, 32.0),
+            spread: Average::new(0.5, 2.0, 32.0),
+            change: Average::new(0.02, 2.0, 32.0),
+            lags: Average::new(1.0, 2.0, 32.0),
+            skips: Average::new(0.03, 30.0, 128.0),
+            bursts: Average::new(0.03, 10.0, 128.0),
+            latest: StepNumber::MIN,
+        }
+    }
+}
+
+impl Habits {
+    /// The density of a write at that time and from that step, given the stream's write before it.
+    pub(super) fn likelihood(&self, Reading { advance, gap, deliveries: (before, delivery), sequel }: Reading) -> f64 {
+        let bursts = if sequel { 0.5 } else { self.bursts.value.clamp(RAREST_BURSTS, 0.9) };
+        let skips = self.skips.value.clamp(RAREST_SKIPS, 0.9);
+        let steps = match advance {
+            0 => return bursts * back_to_back(gap),
+            1 => 1.0 - skips,
+            _ => skips / (advance as f64 * (advance - 1) as f64),
+        };
+        let on_its_own = self.likelihood_of_delivery(before, delivery);
+        // Or it was due already when the write before it left, and follows that at once.
+        let was_due = 1.0 / (1.0 + (2.0 * (self.delivery.value + gap - delivery) / self.spread.deviation()).exp());
+        let catching_up = if delivery > gap { was_due.max(0.005) * back_to_back(gap) } else { 0.0 };
+        (1.0 - bursts) * steps * (on_its_own + catching_up)
+    }
+
+    fn likelihood_of_delivery(&self, before: f64, delivery: f64) -> f64 {
+        let (spread, change) = (self.spread.deviation(), self.change.deviation());
+        // The narrow bell lets a steadier reading win over the one that the habits were learned from.
+        let [narrow, usual, wide] = [0.25, 1.0, 4.0].map(|scale| bell(delivery - before, change * scale));
+        let like_last = 0.05 * narrow + 0.94 * usual + 0.01 * wide;
+        let like_usual = bell(delivery - self.delivery.value, spread);
+        let surprise = SURPRISES * anywhere(delivery - before);
+
+        // A steady delivery fits every lag alike, and only the rhythm of the steps may choose. One that is drawn anew
+        // for each step keeps to its usual range, and comes near zero now and then.
+        let noise = (change / NOISY).powi(2).min(1.0);
+        let anew = 0.95 * noise * ((change / spread).powi(2) / 2.0).min(1.0);
+        let promptness = (-0.7 * noise * delivery.min(3.0)).exp();
+        // A front end that has always kept up is not likely to stay behind.
+        let keeps_up = (1.0 - 2.5 * self.lags.value).max(0.0);
+        let in_character = if delivery > 1.0 { 1.0 - 0.27 * keeps_up } else { 1.0 };
+        promptness * in_character * ((1.0 - anew) * like_last + anew * like_usual + surprise)
+    }
+
+    /// Like [`Self::likelihood`], with no write before it to go by.
+    ///
+    /// `apart` is how far it lies from the writes that other streams surely got from that step.
+    pub(super) fn likelihood_of_first(&self, delivery: f64, apart: Option<f64>) -> f64 {
+        let company = apart.map_or(0.5, |apart| 0.1 + bell(apart, 0.1));
+        company * (bell(delivery - self.delivery.value, self.spread.deviation()) + 0.1 * anywhere(delivery))
+    }
+
+    /// Whether this is the first stream to reach `step`. A batch has its delivery in common, so one speaks for all.
+    pub(super) fn is_news(&mut self, step: StepNumber) -> bool {
+        let is_news = step > self.latest;
+        self.latest = self.latest.max(step);
+        is_news
+    }
+
+    pub(super) fn learn(&mut self, Reading { advance, gap, deliveries: (before, delivery), sequel }: Reading) {
+        if sequel {
+            return;
+        }
+        self.bursts.add(f64::from(advance == 0));
+        if advance == 0 {
+            return;
+        }
+        self.skips.add(f64::from(advance > 1));
+        if gap > 5.0 * BACK_TO_BACK {
+            self.lags.add(f64::from(delivery > 1.0));
+            let surprise = self.spread.add_deviation(delivery - self.delivery.value);
+            self.delivery.add(self.delivery.value + surprise);
+            self.change.add_deviation(delivery - before);
+        }
+    }
+}
+
+/// A mean that starts from a guess, and forgets.
+struct Average {
+    value: f64,
+    /// How many samples the value stands for, and the most that it ever does.
+    weight: f64,
+    memory: f64,
+}
+
+impl Average {
+    fn new(guess: f64, weight: f64, memory: f64) -> Self {
+        Self { value: guess, weight, memory }
+    }
+
+    fn add(&mut self, sample: f64) {
+        self.weight = (self.weight + 1.0).min(self.memory);
+        self.value += (sample - self.value) / self.weight;
+    }
+
+    /// Of a variance.
+    fn deviation(&self) -> f64 {
+        self.value.sqrt().max(LEAST_DEVIATION)
+    }
+
+    /// Adds to a variance, and returns as much of `deviation` as it counted: one stall must not undo what was learned.
+    fn add_deviation(&mut self, deviation: f64) -> f64 {
+        let most = 3.0 * self.deviation();
+        let counted = deviation.clamp(-most, most);
+        self.add(counted * counted);
+        counted
+    }
+}
+
+/// Student's t with seven degrees of freedom: a bell with the longer tails that timings have.
+fn bell(difference: f64, deviation: f64) -> f64 {
+    0.385 / deviation / (1.0 + (difference / deviation).powi(2) / 7.0).powi(4)
+}
+
+fn anywhere(difference: f64) -> f64 {
+    0.5 / (1.0 + difference.abs()).powi(2)
+}
+
+fn back_to_back(gap: f64) -> f64 {
+    2.0 / BACK_TO_BACK / (1.0 + gap / BACK_TO_BACK).powi(3)
+}

@@ -1,0 +1,152 @@
+//! The odds of each step that an output can be from: a hidden Markov model, with [`Habits`] for its transitions.
+//!
+//! Order rules most steps out. An output's step was ready before it was written, and is no earlier than that of the
+//! output before it. Among the rest, the true steps give the steadiest delivery time, since long and short steps show
+//! in the gaps between their tokens.
+
+use std::time::Duration;
+
+use super::habits::{Habits, Reading};
+use super::matching::Output;
+use super::timeline::{Step, StepNumber, Timeline};
+use crate::Timestamp;
+use crate::report::StepSource;
+
+/// How many steps behind the latest an output is looked for, unless the outputs before it lead further back.
+pub(super) const MAX_LAG: StepNumber = 3;
+/// CUPTI maps device times onto the host's clock, and may do so a little late.
+const CLOCK_SLACK: Duration = Duration::from_micros(50);
+const MAX_CANDIDATES: usize = 12;
+const NEGLIGIBLE: f64 = 1e-7;
+
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    pub(super) step: StepNumber,
+    pub(super) chance: f64,
+    ready: Timestamp,
+}
+
+/// The steps that one output can be from, given the outputs up to it. There is at least one.
+pub(super) struct Odds {
+    pub(super) output: Output,
+    /// The last step that was ready when it was written.
+    pub(super) latest: StepNumber,
+    pace: f64,
+    /// The likeliest first.
+    candidates: Vec<Candidate>,
+}
+
+impl Odds {
+    /// For an output with none before it to go by, whose step is no earlier than `floor`.
+    pub(super) fn first(output: Output, floor: StepNumber, timeline: &Timeline, habits: &Habits) -> Option<Self> {
+        let odds = Self::empty(output, timeline);
+        // A wave is made of the very tokens that are matched to it.
+        let lag = if timeline.get(odds.latest)?.pass.source == StepSource::Wire { 0 } else { MAX_LAG };
+        let steps = floor.max(odds.latest - lag)..=odds.latest;
+        odds.weigh(steps, timeline, |odds, _, step| {
+            let apart = step.written.map(|written| written.start.since(output.at).max(output.at.since(written.end)));
+            habits.likelihood_of_first(odds.paces(output.at.since(step.pass.ready)), apart.map(|time| odds.paces(time)))
+        })
+    }
+
+    /// For the stream's next output. Absent if no step fits.
+    pub(super) fn next(&self, output: Output, timeline: &Timeline, habits: &Habits) -> Option<Self> {
+        let odds = Self::empty(output, timeline);
+        let following = self.candidates.iter().flat_map(|before| [before.step, before.step + 1]);
+        let mut steps: Vec<_> = following.filter(|&step| step < odds.latest - MAX_LAG).collect();
+        steps.sort_unstable();
+        steps.dedup();
+        let earliest = self.candidates.iter().map(|before| before.step).min()?;
+        let recent = earliest.max(odds.latest - MAX_LAG)..=odds.latest;
+        odds.weigh(steps.into_iter().chain(recent), timeline, |odds, candidate, _| {
+            let by_way_of = |before: &Candidate| before.chance * odds.likelihood(self, before, candidate, habits);
+            self.candidates.iter().map(by_way_of).sum()
+        })
+    }
+
+    pub(super) fn likeliest(&self) -> Candidate {
+        self.candidates[0]
+    }
+
+    /// The likeliest step of each of a stream's consecutive outputs, given all of them.
+    pub(super) fn in_hindsight(outputs: &[Self], habits: &Habits) -> Vec<Candidate> {
+        let mut likeliest = Vec::with_capacity(outputs.len());
+        // For each candidate of the output after this one, how well the outputs from there on fit it.
+        let mut later: Option<(&Self, Vec<f64>)> = None;
+        for odds in outputs.iter().rev() {
+            let fit = |before: &Candidate| match &later {
+                Some((next, fits)) => {
+                    let through = |(after, fit)| fit * next.likelihood(odds, before, after, habits);
+                    next.candidates.iter().zip(fits).map(through).sum()
+                }
+                None => 1.0,
+            };
+            let mut fits: Vec<f64> = odds.candidates.iter().map(fit).collect();
+            let total: f64 = odds.candidates.iter().zip(&fits).map(|(candidate, fit)| candidate.chance * fit).sum();
+            fits.iter_mut().for_each(|fit| *fit /= total);
+            let revised =
+                odds.candidates.iter().zip(&fits).map(|(old, fit)| Candidate { chance: old.chance * fit, ..*old });
+            likeliest.extend(revised.max_by(|a, b| a.chance.total_cmp(&b.chance)));
+            later = Some((odds, fits));
+        }
+        likeliest.reverse();
+        likeliest
+    }
+
+    /// What it would mean if the output of `earlier` were from `before`, and this one from `after`.
+    pub(super) fn reading(&self, earlier: &Self, before: &Candidate, after: &Candidate) -> Reading {
+        let (then, now) = (earlier.output.at, self.output.at);
+        Reading {
+            advance: after.step - before.step,
+            gap: self.paces(now.since(then)),
+            deliveries: (self.paces(then.since(before.ready)), self.paces(now.since(after.ready))),
+            sequel: self.output.sequel,
+        }
+    }
+
+    fn likelihood(&self, earlier: &Self, before: &Candidate, after: &Candidate, habits: &Habits) -> f64 {
+        if after.step < before.step {
+            return 0.0;
+        }
+        let reading = self.reading(earlier, before, after);
+        // A token that comes a whole step later, with no step to show for it, is from one that went unseen.
+        let is_stray = before.step == self.latest && reading.gap > 0.75 && !reading.sequel;
+        if is_stray { 0.0 } else { habits.likelihood(reading) }
+    }
+
+    fn empty(output: Output, timeline: &Timeline) -> Self {
+        let latest = latest_ready(timeline, output.at);
+        Self { output, latest, pace: timeline.pace_around(latest).as_secs_f64(), candidates: Vec::new() }
+    }
+
+    fn weigh(
+        mut self,
+        steps: impl Iterator<Item = StepNumber>,
+        timeline: &Timeline,
+        weight: impl Fn(&Self, &Candidate, &Step) -> f64,
+    ) -> Option<Self> {
+        let weighed = |number| {
+            let step = timeline.get(number)?;
+            let candidate = Candidate { step: number, chance: 0.0, ready: step.pass.ready };
+            Some(Candidate { chance: weight(&self, &candidate, step), ..candidate })
+        };
+        let mut candidates: Vec<_> = steps.filter_map(weighed).collect();
+        let total: f64 = candidates.iter().map(|candidate| candidate.chance).sum();
+        candidates.iter_mut().for_each(|candidate| candidate.chance /= total);
+        candidates.retain(|candidate| candidate.chance > NEGLIGIBLE);
+        candidates.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        candidates.truncate(MAX_CANDIDATES);
+        self.candidates = candidates;
+        (!self.candidates.is_empty()).then_some(self)
+    }
+
+    fn paces(&self, time: Duration) -> f64 {
+        time.as_secs_f64() / self.pace
+    }
+}
+
+pub(super) fn latest_ready(timeline: &Timeline, at: Timestamp) -> StepNumber {
+    let ready = timeline.after(at);
+    let is_slack = |next: &Step| next.pass.source == StepSource::Cupti && next.pass.ready <= at + CLOCK_SLACK;
+    ready - 1 + StepNumber::from(timeline.get(ready).is_some_and(is_slack))
+}
