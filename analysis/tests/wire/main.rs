@@ -7,6 +7,8 @@ mod dialect_texts;
 mod dialects;
 mod endings;
 mod event_streams;
+#[path = "../heap/mod.rs"]
+mod heap;
 mod http;
 mod limits;
 mod losses;

@@ -1,7 +1,5 @@
 //! Memory stays bounded whatever the lengths, as an allocator that keeps count shows.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::ops::Range;
 
 use tokenprobe_analysis::Fault;
@@ -9,50 +7,9 @@ use tokenprobe_analysis::event::Outcome;
 
 use crate::captures::calls;
 use crate::compression::{CODINGS, compress, streaming_in};
+use crate::heap::measure;
 use crate::probe::Probe;
 use crate::traffic::*;
-
-#[derive(Clone, Copy, Default)]
-struct Heap {
-    allocations: usize,
-    bytes: isize,
-    peak: isize,
-}
-
-thread_local! {
-    static HEAP: Cell<Heap> = const { Cell::new(Heap { allocations: 0, bytes: 0, peak: 0 }) };
-}
-
-struct Counting;
-
-// SAFETY: Every call is passed on to the system's allocator, and the counting allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP.with(|heap| {
-            let Heap { allocations, bytes, peak } = heap.get();
-            let bytes = bytes + layout.size() as isize;
-            heap.set(Heap { allocations: allocations + 1, bytes, peak: peak.max(bytes) });
-        });
-        // SAFETY: The caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HEAP.with(|heap| heap.update(|heap| Heap { bytes: heap.bytes - layout.size() as isize, ..heap }));
-        // SAFETY: The caller keeps the same contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// What `work` does to this thread's heap.
-fn measure(work: impl FnOnce()) -> Heap {
-    HEAP.set(Heap::default());
-    work();
-    HEAP.get()
-}
 
 const SMALL: isize = 64 << 10;
 const PIECE: usize = 64 << 10;
