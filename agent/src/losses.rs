@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub(crate) enum Stage {
     Capture,
     Wire,
+    Tokenizer,
     Gpu,
     EngineMetrics,
     Export,

@@ -12,6 +12,7 @@ mod pipeline;
 mod probes;
 mod recording;
 mod target;
+mod tokenizer;
 mod uprobes;
 
 use std::process::ExitCode;
@@ -46,6 +47,9 @@ enum Command {
     /// The child on which the agent tries a return probe before it sets one on a server
     #[command(hide = true)]
     Canary,
+    /// The confined child that runs one tokenizer
+    #[command(hide = true)]
+    Tokenize { length: u64 },
 }
 
 fn main() -> ExitCode {
@@ -59,6 +63,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => command::doctor::main(&args),
         Command::InstallShim(args) => command::install_shim::main(&args),
         Command::Canary => uprobes::canary::main(),
+        Command::Tokenize { length } => tokenizer::sandbox::child::main(length),
     };
     result.unwrap_or_else(|error| {
         eprintln!("tokenprobe: {error:#}");

@@ -20,6 +20,7 @@ use crate::gpu::GpuSources;
 use crate::host;
 use crate::losses::{LossCounter, Losses, Stage};
 use crate::target::Selection;
+use crate::tokenizer::Counts;
 use crate::uprobes::News;
 
 /// How long a stopping agent waits for what is still on its way, such as a shim's last records.
@@ -28,6 +29,7 @@ const LINGER: Duration = Duration::from_millis(300);
 /// The pipeline, before its thread starts.
 pub(crate) struct Pipeline {
     wire: Wire,
+    counts: Counts,
     analyzer: Analyzer,
     outputs: Outputs,
     engines: Option<EngineMetrics>,
@@ -66,13 +68,17 @@ impl Pipeline {
     pub(crate) fn new(
         outputs: Outputs,
         engines: Option<EngineMetrics>,
+        counts: Counts,
         mutes: Mutes,
         selection: Arc<Selection>,
         uprobes: SyncSender<News>,
         losses: &Losses,
     ) -> Self {
+        let mut wire = Wire::new(rand::random());
+        wire.tap(counts.filter());
         Self {
-            wire: Wire::new(rand::random()),
+            wire,
+            counts,
             analyzer: Analyzer::default(),
             outputs,
             engines,
@@ -101,13 +107,15 @@ impl Pipeline {
         }
         let deadline = host::now() + LINGER;
         self.pass(&mut capture, &mut gpu);
-        while (capture.is_behind() || !self.analyzer.is_idle()) && host::now() < deadline {
+        while (capture.is_behind() || !self.counts.is_idle() || !self.analyzer.is_idle()) && host::now() < deadline {
             self.pass(&mut capture, &mut gpu);
         }
 
         capture.count_losses();
         self.wire.finish();
         self.poll_wire();
+        self.counts.finish();
+        self.poll_counts();
         self.analyzer.finish();
         self.poll_analyzer();
         self.outputs.observe(host::now(), &self.analyzer);
@@ -123,6 +131,7 @@ impl Pipeline {
 
     fn tick(&mut self, at: Timestamp) {
         self.wire.handle_tick(at, SystemTime::now() - host::now().since(at));
+        self.counts.handle_tick(at);
         self.poll_wire();
         if !self.analyzer.is_idle() {
             self.analyze(&Event::Tick(at));
@@ -159,11 +168,18 @@ impl Pipeline {
     fn poll_wire(&mut self) {
         while let Some(output) = self.wire.poll_output() {
             match output {
-                WireOutput::Request(event) => self.handle_event(Event::Request(event)),
-                WireOutput::Text(..) => {}
+                WireOutput::Request(event) => self.counts.handle_event(event),
+                WireOutput::Text(id, text) => self.counts.handle_text(id, text),
                 WireOutput::Mute { connection, received } => self.mutes.mute(connection, received),
                 WireOutput::Fault(fault) => self.faults[&fault].add(1),
             }
+        }
+        self.poll_counts();
+    }
+
+    fn poll_counts(&mut self) {
+        while let Some(event) = self.counts.poll_event() {
+            self.handle_event(Event::Request(event));
         }
     }
 

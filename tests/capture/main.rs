@@ -23,3 +23,4 @@ mod scene;
 mod selection;
 mod startup;
 mod timing;
+mod tokenizer;

@@ -10,6 +10,7 @@ mod nvidia;
 mod ollama;
 mod prometheus;
 mod sglang;
+mod tokenizer;
 
 use tokenprobe_tests::Agent;
 use tokenprobe_tests::programs::Server;

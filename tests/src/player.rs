@@ -1,7 +1,7 @@
 //! A server that answers with recorded real traffic, at the pace at which it was recorded.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::client::{Call, Reply};
-use crate::http::Message;
+use crate::http::{self, Message};
 
 /// One socket call of the client that made a capture.
 #[derive(Deserialize)]
@@ -49,6 +49,25 @@ impl Player {
             }
             clients.into_iter().map(|client| client.join().expect("a client does not panic")).collect()
         })
+    }
+
+    /// Plays both ends of one capture call by call, to the client's close, with each write of the server edited.
+    pub fn play_verbatim(&self, name: &str, edit: impl Fn(&str) -> String) -> Result<()> {
+        let (client, opened) = (http::connect(self.port())?, Instant::now());
+        let (server, _) = self.listener.accept()?;
+        server.set_nodelay(true)?;
+        for piece in load(name)? {
+            let (mut from, mut to, data) = match &*piece.dir {
+                "request" => (&client, &server, piece.data),
+                "response" => (&server, &client, edit(&piece.data)),
+                _ => break,
+            };
+            thread::sleep(Duration::from_micros(piece.t_us).saturating_sub(opened.elapsed()));
+            from.write_all(data.as_bytes())?;
+            to.read_exact(&mut vec![0; data.len()])?;
+        }
+        drop(client);
+        Ok(())
     }
 }
 

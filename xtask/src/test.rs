@@ -13,7 +13,7 @@ use tokenprobe_tests::programs::llama::Llama;
 use tokenprobe_tests::programs::nvidia::Nvidia;
 use tokenprobe_tests::programs::ollama::Ollama;
 use tokenprobe_tests::programs::prometheus::Prometheus;
-use tokenprobe_tests::programs::pytorch;
+use tokenprobe_tests::programs::{pytorch, smollm2};
 use tokenprobe_tests::programs::sglang::Sglang;
 
 use crate::setup;
@@ -60,6 +60,8 @@ enum Suite {
     Jaeger,
     /// Histograms from Prometheus's query API, and promtool's verdict
     Prometheus,
+    /// A real tokenizer's counts against vLLM's and SGLang's, on their recorded traffic
+    Tokenizer,
     /// The shim and the uprobes with NVIDIA's own driver library and CUPTI
     Nvidia,
     /// The GPU kit, rehearsed with PyTorch on the CPU
@@ -78,6 +80,7 @@ impl Suite {
             Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
             Self::Nvidia => Nvidia::install().map(drop),
             Self::Prometheus => Llama::install().and_then(|_| Prometheus::install()).map(drop),
+            Self::Tokenizer => smollm2::folder().map(drop),
         }
     }
 }

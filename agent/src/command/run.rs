@@ -16,7 +16,8 @@ use crate::launch::{Server, Signals};
 use crate::losses::Losses;
 use crate::pipeline::Pipeline;
 use crate::probes::{CaptureMode, Probes};
-use crate::target::{Selection, TargetArgs, TargetError};
+use crate::target::{Selection, Target, TargetArgs, TargetError};
+use crate::tokenizer::{Counts, Finder, TokenizerArgs};
 use crate::uprobes::{Uprobes, Wanted};
 
 #[derive(Debug, clap::Args)]
@@ -40,6 +41,9 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     gpu: GpuArgs,
+
+    #[command(flatten)]
+    tokenizers: TokenizerArgs,
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitCode> {
@@ -52,6 +56,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let losses = Losses::default();
     let outputs = runtime.block_on(Outputs::open(&args.outputs, &losses))?;
+    let tokenizers = Finder::start(&args.tokenizers, targets.iter().flat_map(Target::pids).collect())?;
     let mut signals = Signals::new([libc::SIGINT, libc::SIGTERM])?;
 
     let mut probes = Probes::attach(args.capture, args.targets.any_cgroup())?;
@@ -72,7 +77,9 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
         1 => info!("tracing 1 process by {}", args.capture),
         count => info!("tracing {count} processes by {}", args.capture),
     }
-    let pipeline = Pipeline::new(outputs, engines, mutes, selection, uprobes.follow()?, &losses).start(capture, gpu)?;
+    let counts = Counts::new(tokenizers, &selection, &losses);
+    let pipeline =
+        Pipeline::new(outputs, engines, counts, mutes, selection, uprobes.follow()?, &losses).start(capture, gpu)?;
 
     let status = match server {
         Some(server) => server.wait(&mut signals),

@@ -73,6 +73,17 @@ pub(crate) enum Target {
     Cgroup(Cgroup),
 }
 
+impl Target {
+    /// The processes that it has now.
+    pub(crate) fn pids(&self) -> Vec<Pid> {
+        match self {
+            Self::Process(pid) => with_descendants(&[*pid]).unwrap_or_default(),
+            Self::Port { listeners, .. } => with_descendants(listeners).unwrap_or_default(),
+            Self::Cgroup(cgroup) => cgroup.members().into_iter().collect(),
+        }
+    }
+}
+
 impl TargetArgs {
     pub(crate) fn is_empty(&self) -> bool {
         self.pid.is_empty() && self.port.is_empty() && self.cgroup.is_empty()

@@ -178,6 +178,9 @@ impl Exchange {
         self.answer.expect_choices(parameters.choices.unwrap_or(1), is_whole);
         let model = parameters.model.as_deref();
         self.answer.is_tapped &= outbox.text_filter.as_ref().is_some_and(|filter| filter.wants_model(self.pid, model));
+        if self.answer.is_tapped && (question.asks_for_usage || !self.asked_for_stream || self.route.always_counts()) {
+            self.teller.text(Text::CountsPromised, outbox);
+        }
         self.tell(at, RequestEventKind::Asked(Box::new(parameters)), outbox);
     }
 

@@ -28,6 +28,8 @@ pub trait TextFilter: Send {
 pub enum Text {
     /// The next bytes of the request's body.
     Request(Api, Vec<u8>),
+    /// The server is going to report its counts, unless the request is cut short.
+    CountsPromised,
     /// The next bytes of a reply that is not streamed.
     Reply(Api, Vec<u8>),
     /// What a streamed event adds to a choice.

@@ -29,14 +29,14 @@ fn output(probe: &Probe) -> String {
     let pieces = probe.texts.iter().filter_map(|text| match text {
         Text::Output { text, .. } => Some(text.as_str()),
         Text::Lost => Some("<lost>"),
-        Text::Request(..) | Text::Reply(..) => None,
+        Text::Request(..) | Text::CountsPromised | Text::Reply(..) => None,
     });
     pieces.collect()
 }
 
 fn prompt(route: &str, body: &str) -> Option<Prompt> {
     match tapped().read(post(route, body)).texts.as_slice() {
-        [Text::Request(api, bytes)] => api.read_prompt(bytes),
+        [Text::Request(api, bytes), ..] => api.read_prompt(bytes),
         texts => panic!("{texts:?}"),
     }
 }
@@ -94,6 +94,20 @@ fn a_whole_reply_gives_the_text_of_every_choice() {
         panic!("no reply was handed over")
     };
     assert_eq!(api.read_reply_texts(bytes).unwrap(), ["r", "a", "b"]);
+}
+
+#[test]
+fn counts_are_promised_unless_a_stream_is_asked_for_without_usage() {
+    for (members, expected) in [
+        (r#""stream":true"#, false),
+        (r#""stream":true,"stream_options":{"include_usage":false}"#, false),
+        (r#""stream":true,"stream_options":{"include_usage":true}"#, true),
+        (r#""stream":false"#, true),
+    ] {
+        let mut probe = tapped();
+        probe.read(post(CHAT, &format!(r#"{{"model":"m",{members}}}"#)));
+        assert_eq!(matches!(probe.texts.last(), Some(Text::CountsPromised)), expected, "{members}");
+    }
 }
 
 #[test]

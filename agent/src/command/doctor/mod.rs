@@ -14,6 +14,7 @@ use anyhow::Result;
 use tokenprobe_abi::shim::DEFAULT_SOCKET;
 
 use crate::gpu::nvml::NvmlArgs;
+use crate::tokenizer::TokenizerArgs;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -27,6 +28,9 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     nvml: NvmlArgs,
+
+    #[command(flatten)]
+    tokenizers: TokenizerArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -65,7 +69,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     let mut machine = machine::examine(&args.nvml);
     machine.extend(cuda::machine(&args.shim_socket));
     let mut sections = vec![("This machine".to_owned(), machine)];
-    sections.extend(args.pid.iter().map(|&pid| (format!("Process {pid}"), process::examine(pid))));
+    sections.extend(args.pid.iter().map(|&pid| (format!("Process {pid}"), process::examine(pid, &args.tokenizers))));
 
     let mut out = std::io::stdout().lock();
     for (title, findings) in &sections {

@@ -5,9 +5,10 @@ use tokenprobe_analysis::Pid;
 
 use super::{Finding, cuda};
 use crate::target::{self, listeners, proc, with_descendants};
+use crate::tokenizer::{self, TokenizerArgs};
 use crate::uprobes::{Library, libc};
 
-pub(super) fn examine(pid: u32) -> Vec<Finding> {
+pub(super) fn examine(pid: u32, tokenizers: &TokenizerArgs) -> Vec<Finding> {
     let family = match target::process(pid).and_then(|pid| Ok(with_descendants(&[pid])?)) {
         Ok(family) => family,
         Err(error) => return vec![Finding::broken("process", error)],
@@ -26,6 +27,10 @@ pub(super) fn examine(pid: u32) -> Vec<Finding> {
         None => Finding::limited("--capture uprobes", "no libc is mapped: keep the default, --capture syscalls"),
     });
     findings.extend(cuda::server(&family));
+    findings.extend(tokenizer::survey(tokenizers, &family).into_iter().map(|verdict| match verdict.is_whole {
+        true => Finding::works("tokenizer", verdict.detail),
+        false => Finding::limited("tokenizer", verdict.detail),
+    }));
     if family.iter().any(|&pid| uses_io_uring(pid)) {
         findings.push(Finding::limited(
             "io_uring",

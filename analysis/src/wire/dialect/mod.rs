@@ -45,6 +45,11 @@ pub(super) trait Dialect: Sync {
         true
     }
 
+    /// Whether a stream ends with the server's counts even if the request did not ask for them.
+    fn always_counts(&self) -> bool {
+        true
+    }
+
     /// For the [tap](super::tap), from a request that was not skimmed.
     fn read_prompt(&self, _json: &[u8]) -> Option<Prompt> {
         None

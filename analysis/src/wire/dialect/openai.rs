@@ -107,6 +107,10 @@ impl Dialect for OpenAi {
         reply.tell_speculation(answer)
     }
 
+    fn always_counts(&self) -> bool {
+        false
+    }
+
     fn read_prompt(&self, json: &[u8]) -> Option<Prompt> {
         openai_text::prompt(json)
     }

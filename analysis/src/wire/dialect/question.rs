@@ -13,12 +13,13 @@ pub(in crate::wire) struct Question {
     pub(in crate::wire) parameters: Parameters,
     /// Whether it gives the model anything to work on. Ollama loads and unloads models by requests that do not.
     pub(in crate::wire) has_prompt: bool,
+    pub(in crate::wire) asks_for_usage: bool,
 }
 
 impl Question {
     #[rustfmt::skip]
     pub(in crate::wire) const MEMBERS: Members = &[
-        "model", "stream", "n", "n_cmpl", "temperature", "top_p",
+        "model", "stream", "stream_options", "include_usage", "n", "n_cmpl", "temperature", "top_p",
         "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
         "options", "Options", "parameters", "sampling_params", "sampling_parameters",
         "messages?", "prompt?", "Prompt?", "text?", "input?", "inputs?", "input_ids?", "input_embeds?", "token_ids?",
@@ -45,7 +46,12 @@ impl Question {
             top_p: top.top_p.scalar().or(group.top_p.scalar()).filter(finite),
             structured_output: top.is_structured() || group.is_structured(),
         };
-        Some(Self { parameters, has_prompt: top.has_prompt() })
+        let options: Settings = top.stream_options.object().unwrap_or_default();
+        Some(Self {
+            parameters,
+            has_prompt: top.has_prompt(),
+            asks_for_usage: options.include_usage.scalar() == Some(true),
+        })
     }
 }
 
@@ -55,6 +61,8 @@ impl Question {
 struct Settings<'a> {
     model: Member<'a>,
     stream: Member<'a>,
+    stream_options: Member<'a>,
+    include_usage: Member<'a>,
     n: Member<'a>,
     n_cmpl: Member<'a>,
     temperature: Member<'a>,

@@ -102,6 +102,10 @@ pub(in crate::wire) enum Proof {
 }
 
 impl Route {
+    pub(in crate::wire) fn always_counts(&self) -> bool {
+        self.dialects.iter().all(|dialect| dialect.always_counts())
+    }
+
     /// Matches under any path prefix, and with any query string. Also gives the model, if the path names it.
     pub(in crate::wire) fn find(method: &str, target: &str) -> Option<(&'static Self, Option<Arc<str>>)> {
         let path = target.split('?').next().filter(|_| method == "POST")?;

@@ -46,6 +46,10 @@ impl Dialect for Tgi {
         parse_each::<Generation>(json)?.iter().try_for_each(|result| result.tell(answer))
     }
 
+    fn always_counts(&self) -> bool {
+        false
+    }
+
     fn read_prompt(&self, json: &[u8]) -> Option<Prompt> {
         plain_prompt(member(json, "inputs")?, true)
     }

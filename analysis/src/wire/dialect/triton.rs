@@ -63,8 +63,17 @@ impl Dialect for Triton {
         false
     }
 
+    fn always_counts(&self) -> bool {
+        false
+    }
+
     fn read_prompt(&self, json: &[u8]) -> Option<Prompt> {
         plain_prompt(member(json, "text_input")?, true)
+    }
+
+    fn read_reply_texts(&self, json: &[u8]) -> Option<Vec<String>> {
+        let texts = member(json, "text_output")?;
+        texts.parse().map(|text| vec![text]).or_else(|| texts.parse())
     }
 }
 
