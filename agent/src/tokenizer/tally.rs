@@ -26,6 +26,8 @@ pub(super) struct Tally {
     reply: Body,
     stream: Stream,
     counts_promised: bool,
+    /// What the server puts between the text parts of a message.
+    joiner: char,
     /// Whether the model has read the prompt. One that was refused has no tokens.
     is_answered: bool,
     is_output_reported: bool,
@@ -74,7 +76,7 @@ impl Body {
         }
     }
 
-    fn send(&mut self, work: fn(Api, Vec<u8>) -> Work, tokenizer: Option<&Tokenizer>, asker: &Arc<Asker>) {
+    fn send(&mut self, work: impl FnOnce(Api, Vec<u8>) -> Work, tokenizer: Option<&Tokenizer>, asker: &Arc<Asker>) {
         *self = match (mem::replace(self, Self::Settled), tokenizer) {
             (Self::Held(Some(api), bytes, lease), Some(tokenizer)) => {
                 tokenizer.submit(Job { work: work(api, bytes), asker: Arc::downgrade(asker), _lease: lease });
@@ -115,6 +117,7 @@ impl Tally {
             reply: Body::Held(None, Vec::new(), reply),
             stream: Stream::Open { choices: BTreeMap::new(), has_begun: false, held: 0, lease: stream },
             counts_promised: false,
+            joiner: '\n',
             is_answered: false,
             is_output_reported: false,
             ends_of_sequence: 0,
@@ -139,8 +142,9 @@ impl Tally {
     /// What this adds to `news` comes before the event.
     pub(super) fn handle_event(&mut self, event: &RequestEventKind) {
         match event {
-            // A prompt costs more to count than an answer, so where the server will tell, it is kept for an abort.
-            RequestEventKind::Asked(_) if !self.counts_promised => self.send_request(),
+            RequestEventKind::Identified(responder) if responder.provider.as_deref() == Some("sglang") => {
+                self.joiner = ' '
+            }
             RequestEventKind::Token(token) => self.token(token),
             RequestEventKind::Finished { reason, .. } => {
                 self.ends_of_sequence += u64::from(END_OF_SEQUENCE.contains(&&**reason));
@@ -191,6 +195,10 @@ impl Tally {
     }
 
     fn token(&mut self, token: &TokenEvent) {
+        // A prompt costs more to count than an answer, so where the server will tell, it is kept for an abort.
+        if !self.is_answered && !self.counts_promised && token.tokens.is_none() {
+            self.send_request();
+        }
         (self.is_answered, self.is_output_reported) = (true, false);
         if let Stream::Open { has_begun: has_begun @ false, .. } = &mut self.stream {
             if token.tokens.is_some() {
@@ -233,7 +241,8 @@ impl Tally {
     }
 
     fn send_request(&mut self) {
-        self.request.send(Work::Request, self.tokenizer.as_deref(), &self.asker);
+        let joiner = self.joiner;
+        self.request.send(|api, body| Work::Request { api, body, joiner }, self.tokenizer.as_deref(), &self.asker);
     }
 
     /// Changes a choice, keeps the account of its text, and sends off the stretch that is due.
@@ -268,9 +277,7 @@ impl Tally {
 
     /// Adds the totals that have become known to `news`.
     fn tell(&mut self) {
-        if self.is_answered {
-            self.news.extend(self.request.take_count().map(Counting::Input));
-        }
+        self.news.extend(self.request.take_count().map(Counting::Input));
         let mut output = self.reply.take_count();
         if let Stream::Open { choices, .. } = &self.stream
             && self.has_ended

@@ -27,7 +27,7 @@ pub(super) struct Job {
 
 pub(super) enum Work {
     Stretch { choice: u32, stretch: Stretch, text: String },
-    Request(Api, Vec<u8>),
+    Request { api: Api, body: Vec<u8>, joiner: char },
     Reply(Api, Vec<u8>),
 }
 
@@ -100,10 +100,14 @@ impl Runner {
                     });
                     Done::Stretch { choice, stretch, starts }
                 }
-                Work::Request(api, body) => Done::Request(self.count(lane, api.read_prompt(&body))),
+                Work::Request { api, body, joiner } => Done::Request(self.count(lane, api.read_prompt(&body), joiner)),
                 Work::Reply(api, body) => {
                     let texts = api.read_reply_texts(&body);
-                    Done::Reply(self.count(lane, texts.map(|texts| Prompt::Texts { texts, add_special_tokens: false })))
+                    Done::Reply(self.count(
+                        lane,
+                        texts.map(|texts| Prompt::Texts { texts, add_special_tokens: false }),
+                        '\n',
+                    ))
                 }
             };
             if let Some(asker) = job.asker.upgrade() {
@@ -112,8 +116,8 @@ impl Runner {
         }
     }
 
-    fn count(&self, lane: Lane, prompt: Option<Prompt>) -> Result<u64, Miss> {
-        match self.ask(lane, &Question::Count(prompt.ok_or(Miss::TextUnseen)?))? {
+    fn count(&self, lane: Lane, prompt: Option<Prompt>, joiner: char) -> Result<u64, Miss> {
+        match self.ask(lane, &Question::Count(prompt.ok_or(Miss::TextUnseen)?, joiner))? {
             Answer::Count(tokens) => Ok(tokens),
             Answer::TemplateFailed { line } => {
                 self.template_warning.call_once(|| {

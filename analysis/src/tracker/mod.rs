@@ -47,7 +47,10 @@ impl Tracker {
             series: &live.series,
             phase: live.phase,
             input_tokens: live.input_tokens().map(|count| count.tokens),
-            output_tokens: live.output_tokens().map_or(0, |count| count.tokens),
+            output_tokens: match live.output_tokens() {
+                Some(Count { tokens, source: CountSource::Events }) => live.tokenized.so_far().unwrap_or(tokens),
+                count => count.map_or(0, |count| count.tokens),
+            },
         })
     }
 

@@ -54,6 +54,12 @@ impl Tokenized {
         self.carried
     }
 
+    /// While the output is being counted: the tokens told, and one for each event that waits.
+    pub(super) fn so_far(&self) -> Option<u64> {
+        let waiting = self.waiting.as_ref()?.values().map(|events| events.len() as u64);
+        Some(waiting.fold(self.carried, u64::saturating_add))
+    }
+
     pub(super) fn input(&self) -> Option<Count> {
         self.input.map(|tokens| Count { tokens, source: CountSource::Tokenizer })
     }

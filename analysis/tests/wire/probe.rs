@@ -72,6 +72,10 @@ impl Probe {
         self.collect()
     }
 
+    pub(crate) fn live_output_tokens(&self) -> u64 {
+        self.analyzer.iter().flat_map(Analyzer::live_requests).map(|request| request.output_tokens).sum()
+    }
+
     /// Goes on with a new connection.
     pub(crate) fn open(&mut self) -> &mut Self {
         self.connection.0 += 1;

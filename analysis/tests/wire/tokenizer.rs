@@ -127,6 +127,7 @@ fn gaps_wait_for_the_tokenizer_and_are_shared_among_its_tokens() {
     assert_eq!((probe.ttfts.len(), probe.gaps.len()), (1, 0));
     probe.count(Counting::Input(12)).count(Counting::Events { choice: 0, tokens: vec![1, 3] });
     assert_eq!(gaps(&probe), [(Some(30.0), 3)]);
+    assert_eq!(probe.live_output_tokens(), 1 + 3 + 1);
     probe.at(170).event(FINISH).count(Counting::Events { choice: 0, tokens: vec![3] }).count(Counting::Output(8));
 
     let request = probe.done().request();

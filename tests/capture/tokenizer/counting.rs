@@ -93,6 +93,19 @@ fn a_whole_reply_is_counted_and_a_refused_prompt_is_not() {
 }
 
 #[test]
+fn text_parts_are_joined_as_the_server_that_answers_joins_them() {
+    let (mut server, agent) = traced_with("{{ messages[0].content.replace('\\n', ' line end ') }}");
+    let parts = json!([{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]);
+    for (provider, mark, tokens) in [("vllm", "token_ids", 4), ("sglang", "matched_stop", 2)] {
+        let connection = open(&mut server, &chat(provider, parts.clone()));
+        let first = event(&json!({"choices": [{"delta": {"content": "a"}, mark: null}]}).to_string());
+        server.send(&connection, &(first + &done() + LAST_CHUNK));
+        let request = reported(&agent, provider);
+        assert_eq!((&request["provider"], &request["input_tokens"]), (&json!(provider), &json!(tokens)));
+    }
+}
+
+#[test]
 fn a_prompt_with_an_image_has_no_count() {
     let (mut server, agent) = traced_with(TEMPLATE);
     let parts = json!([{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": "data:,"}}]);

@@ -93,7 +93,7 @@ impl Model {
         while let Ok(question) = receive(&mut questions) {
             let answer = match question {
                 Question::Starts(text) => self.starts(&text).map(Answer::Starts),
-                Question::Count(prompt) => self.count_prompt(prompt),
+                Question::Count(prompt, joiner) => self.count_prompt(prompt, joiner),
             };
             if send(socket, &answer.unwrap_or_else(Answer::Missed)).is_err() {
                 break;
@@ -102,13 +102,13 @@ impl Model {
         std::process::exit(0)
     }
 
-    fn count_prompt(&self, prompt: Prompt) -> Result<Answer, Miss> {
+    fn count_prompt(&self, prompt: Prompt, joiner: char) -> Result<Answer, Miss> {
         let tokens = match prompt {
             Prompt::Ids(tokens) => tokens,
             Prompt::Texts { texts, add_special_tokens } => {
                 texts.iter().map(|text| self.count(text, add_special_tokens)).sum::<Result<_, _>>()?
             }
-            Prompt::Chat(request) => match self.template.as_ref().map(|template| template.render(&request)) {
+            Prompt::Chat(request) => match self.template.as_ref().map(|template| template.render(&request, joiner)) {
                 Ok(Ok(prompt)) => self.count(&prompt.text, prompt.add_special_tokens)?,
                 Ok(Err(Unrendered::Unseen)) => return Err(Miss::TextUnseen),
                 Ok(Err(Unrendered::Failed { line })) => return Ok(Answer::TemplateFailed { line }),

@@ -12,13 +12,13 @@ pub(super) enum ContentFormat {
 }
 
 /// `None` if a message holds more than text: the tokens of an image or a sound depend on the model's encoder.
-pub(super) fn prepare(message: &Value, format: ContentFormat) -> Option<Value> {
+pub(super) fn prepare(message: &Value, format: ContentFormat, joiner: char) -> Option<Value> {
     let texts = texts(message)?;
     let has_parts = member(message, "content").is_some_and(|content| content.kind() == ValueKind::Seq);
     let content = if format == ContentFormat::Parts || (format == ContentFormat::Either && has_parts) {
         texts.iter().map(|text| Value::from_pairs([("type", "text"), ("text", text)])).collect()
     } else {
-        texts.join("\n").into()
+        texts.join(&joiner.to_string()).into()
     };
     let message = with(message, "content", content)?;
     match member(&message, "tool_calls") {

@@ -39,7 +39,8 @@ pub(super) enum Lane {
 pub(super) enum Question {
     /// At which byte does each token start?
     Starts(String),
-    Count(Prompt),
+    /// With what the server puts between the text parts of a message.
+    Count(Prompt, char),
 }
 
 #[derive(Serialize, Deserialize)]

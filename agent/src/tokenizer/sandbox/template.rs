@@ -58,18 +58,19 @@ impl ChatTemplate {
     /// Given content in a form that it does not read, a template fails, drops the text, or prints the quotes around it.
     fn reads(&mut self, format: ContentFormat) -> bool {
         self.format = format;
-        let trial = self.render(r#"{"messages":[{"role":"user","content":"<trial>"}]}"#).map(|trial| trial.text);
+        let trial = self.render(r#"{"messages":[{"role":"user","content":"<trial>"}]}"#, '\n').map(|trial| trial.text);
         trial.is_ok_and(|text| text.contains("<trial>") && !text.contains("<trial>'") && !text.contains("<trial>\""))
     }
 
-    pub(super) fn render(&self, request: &str) -> Result<Rendered, Unrendered> {
+    pub(super) fn render(&self, request: &str, joiner: char) -> Result<Rendered, Unrendered> {
         let request: Value = serde_json::from_str(request).map_err(|_| Unrendered::Unseen)?;
         let is_set = |name: &str| member(&request, name).is_some_and(|value| value.is_true());
         if UNFOLLOWED.into_iter().any(is_set) {
             return Err(Unrendered::Unseen);
         }
         let messages = member(&request, "messages").and_then(|messages| {
-            let prepared = messages.try_iter().ok()?.map(|message| conversation::prepare(&message, self.format));
+            let prepared =
+                messages.try_iter().ok()?.map(|message| conversation::prepare(&message, self.format, joiner));
             prepared.collect::<Option<Vec<_>>>()
         });
         let messages = messages.ok_or(Unrendered::Unseen)?;
@@ -114,7 +115,7 @@ mod tests {
     }
 
     fn render(chat: Chat, members: &str) -> Result<String, Unrendered> {
-        ChatTemplate::compile(chat).unwrap().render(&format!("{{{members}}}")).map(|rendered| rendered.text)
+        ChatTemplate::compile(chat).unwrap().render(&format!("{{{members}}}"), '\n').map(|rendered| rendered.text)
     }
 
     #[test]
