@@ -26,6 +26,8 @@ const DEADLINE: Duration = Duration::from_millis(500);
 const BODY_BUDGET: usize = 64 << 20;
 const STREAM_BUDGET: usize = 32 << 20;
 
+type Answer = (RequestId, Done);
+
 pub(crate) struct Counts {
     shelf: Arc<Shelf>,
     requests: FxHashMap<RequestId, Request>,
@@ -34,7 +36,7 @@ pub(crate) struct Counts {
     now: Timestamp,
     bodies: Budget,
     streams: Budget,
-    answers: (Sender<(RequestId, Done)>, Receiver<(RequestId, Done)>),
+    answers: (Sender<Answer>, Receiver<Answer>),
     misses: FxHashMap<Miss, LossCounter>,
     events: VecDeque<RequestEvent>,
 }
