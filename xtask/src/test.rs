@@ -13,8 +13,8 @@ use tokenprobe_tests::programs::llama::Llama;
 use tokenprobe_tests::programs::nvidia::Nvidia;
 use tokenprobe_tests::programs::ollama::Ollama;
 use tokenprobe_tests::programs::prometheus::Prometheus;
-use tokenprobe_tests::programs::{pytorch, smollm2};
 use tokenprobe_tests::programs::sglang::Sglang;
+use tokenprobe_tests::programs::{pytorch, smollm2};
 
 use crate::setup;
 use crate::shell::{self, cargo, say};
