@@ -1,5 +1,7 @@
 //! The agent's account of a real SGLang, against the server's own and a client's.
 
+mod metrics;
+
 use tokenprobe_tests::api::Api;
 use tokenprobe_tests::programs::sglang::Sglang;
 
