@@ -70,7 +70,7 @@ pub struct Endpoint {
 pub struct Connection {
     /// Zero until a selected process uses it. Until then nothing of it leaves the kernel.
     pub id: u64,
-    /// The positions of the latest read and write, by which sequence numbers are widened.
+    /// The positions of the latest read and write, by which sequence numbers are widened. With TLS, of the next ones.
     pub received: u64,
     pub sent: u64,
     /// The position of the latest read that may have begun a `POST`, or zero.
@@ -81,7 +81,69 @@ pub struct Connection {
     pub pid: u32,
     /// Both ports, which show if the `struct sock` has since become another connection.
     pub ports: u32,
-    pub writing: u64,
+    /// With TLS: when the latest ciphertext arrived, until its plaintext is read; and `sent` at the client's shutdown.
+    pub ciphertext_arrived: u64,
+    pub sent_at_shutdown: u64,
+    pub writing: u32,
+    pub carrier: Carrier,
+    /// A record that looks like an alert has been read, and no plaintext since.
+    pub may_be_alerted: u8,
+    /// Writes of ciphertext while it was unpaired.
+    pub unread_writes: u8,
+    pub padding: u8,
+}
+
+impl Connection {
+    #[inline(always)]
+    pub fn note_client_shutdown(&mut self, at: u64) {
+        if self.client_shutdown_at == 0 {
+            (self.client_shutdown_at, self.sent_at_shutdown) = (at, self.sent);
+        }
+    }
+}
+
+/// What the bytes on a connection's socket are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Carrier(u8);
+
+impl Carrier {
+    pub const UNKNOWN: Self = Self(0);
+    pub const PLAIN: Self = Self(1);
+    /// No probe has yet tied a TLS library's stream to it.
+    pub const TLS_UNPAIRED: Self = Self(2);
+    pub const TLS_PAIRED: Self = Self(3);
+
+    pub const fn is_tls(self) -> bool {
+        self.0 >= Self::TLS_UNPAIRED.0
+    }
+}
+
+/// Which function of OpenSSL a uprobe is on, as its attach cookie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SslFunction(pub u64);
+
+impl SslFunction {
+    pub const READ: Self = Self(0);
+    pub const READ_EX: Self = Self(1);
+    pub const WRITE: Self = Self(2);
+    pub const WRITE_EX: Self = Self(3);
+    pub const HANDSHAKE: Self = Self(4);
+    pub const FREE: Self = Self(6);
+
+    /// The same for a function and its `_ex` form.
+    pub const fn family(self) -> u32 {
+        (self.0 >> 1) as u32
+    }
+
+    pub const fn writes(self) -> bool {
+        self.family() == Self::WRITE.family()
+    }
+
+    /// It returns 1, and puts the number of bytes where its fourth argument points.
+    pub const fn counts_in_argument(self) -> bool {
+        self.0 & 1 != 0
+    }
 }
 
 /// When the byte with this sequence number reached an empty socket.
@@ -195,4 +257,17 @@ pub struct PendingCall {
     /// How many bytes the send buffer had room for.
     pub room: u32,
     pub port: u32,
+}
+
+impl PendingCall {
+    /// A call whose connection is found when it returns.
+    #[inline(always)]
+    pub const fn of(call: Call) -> Self {
+        Self { call, entered: 0, sock: 0, connection: 0, position: 0, room: 0, port: 0 }
+    }
+
+    #[inline(always)]
+    pub const fn new(call: Call, entered: u64, sock: u64, connection: &Connection) -> Self {
+        Self { entered, sock, connection: connection.id, port: connection.ports >> 16, ..Self::of(call) }
+    }
 }

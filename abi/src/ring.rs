@@ -23,11 +23,13 @@ pub enum RecordKind {
     /// The position is how far the client acknowledged.
     ClosedByClient,
 
-    /// A [`ProcessRecord`]: a selected process was forked, or runs a new program.
+    /// A [`ProcessRecord`]: a selected process was forked, runs a new program, or has begun to listen.
     ProcessChanged,
     /// A [`ProcessRecord`]: a process was selected because it began to listen on a chosen port.
     ProcessListening,
     ProcessEnded,
+    /// A [`ProcessRecord`]: no probe has seen the plaintext of one of its TLS connections.
+    TlsUnread,
 
     /// A [`CudaRecord`].
     CudaCall,

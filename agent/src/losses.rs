@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum Stage {
     Capture,
+    Tls,
     Wire,
     Tokenizer,
     Gpu,

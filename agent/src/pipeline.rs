@@ -147,6 +147,7 @@ impl Pipeline {
             }
             Record::Gpu(event) => self.handle_event(Event::Gpu(event)),
             Record::ProcessChanged(pid) => self.tell_uprobes(News::Changed(pid)),
+            Record::TlsUnread(pid) => self.tell_uprobes(News::TlsUnread(pid)),
             Record::ProcessListening(pid) => {
                 if let Err(error) = self.selection.add_descendants(pid) {
                     warn!("cannot select the children of process {pid}: {error:#}");

@@ -10,6 +10,7 @@ mod nvidia;
 mod ollama;
 mod prometheus;
 mod sglang;
+mod tls;
 mod tokenizer;
 
 use tokenprobe_tests::Agent;

@@ -77,6 +77,17 @@ pub fn virtualenv(name: &str, requirements: &[&str]) -> Result<PathBuf> {
     })
 }
 
+/// A folder with the files of these packages of the distribution, as far as it has them. Unpacking them needs no root
+/// and starts no service.
+pub fn debian(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    const SCRIPT: &str = r#"apt-get download -qq $(apt-cache pkgnames | grep -xF "$0") \
+                            && for package in *.deb; do dpkg-deb -x "$package" . && rm "$package" || exit; done"#;
+    cached(name, &packages.join(" "), |dir| {
+        let unpacked = run(Command::new("sh").args(["-c", SCRIPT, &packages.join("\n")]).current_dir(dir));
+        unpacked.context("it comes from apt: run `apt-get update`")
+    })
+}
+
 pub fn on_path(program: &str) -> Option<PathBuf> {
     let is_program = |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(is_program)

@@ -14,6 +14,7 @@ use tokenprobe_tests::programs::nvidia::Nvidia;
 use tokenprobe_tests::programs::ollama::Ollama;
 use tokenprobe_tests::programs::prometheus::Prometheus;
 use tokenprobe_tests::programs::sglang::Sglang;
+use tokenprobe_tests::programs::tls::TlsServer;
 use tokenprobe_tests::programs::{pytorch, smollm2};
 
 use crate::setup;
@@ -66,12 +67,15 @@ enum Suite {
     Nvidia,
     /// The GPU kit, rehearsed with PyTorch on the CPU
     Kit,
+    /// uvicorn, Go, OpenSSL, BoringSSL and llama-server, each ending TLS itself
+    Tls,
 }
 
 impl Suite {
     /// The tests would do this themselves, but as root.
     fn install(self) -> Result<()> {
         match self {
+            Self::Tls => Llama::install().and_then(|_| TlsServer::ALL.iter().try_for_each(|it| it.command().map(drop))),
             Self::Kit => pytorch::install().map(drop),
             Self::Llama => Llama::install().map(drop),
             Self::Ollama => Ollama::install().map(drop),

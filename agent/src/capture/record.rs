@@ -16,11 +16,13 @@ pub(crate) enum Record<'a> {
         /// The position of the server's next write. Absent while one is under way, whose record may follow this one.
         written: Option<u64>,
     },
-    /// A selected process was forked, or runs a new program.
+    /// A selected process was forked, runs a new program, or has begun to listen.
     ProcessChanged(Pid),
     /// A process was selected because it began to listen on a chosen port.
     ProcessListening(Pid),
     ProcessEnded(Pid),
+    /// No probe has seen the plaintext of one of this process's TLS connections.
+    TlsUnread(Pid),
     Gpu(GpuEvent),
 }
 
@@ -31,6 +33,7 @@ impl<'a> Record<'a> {
             RecordKind::ProcessChanged => pid().map(Self::ProcessChanged),
             RecordKind::ProcessListening => pid().map(Self::ProcessListening),
             RecordKind::ProcessEnded => pid().map(Self::ProcessEnded),
+            RecordKind::TlsUnread => pid().map(Self::TlsUnread),
             RecordKind::CudaCall => libcuda::decode(CudaRecord::ref_from_bytes(bytes).ok()?).map(Self::Gpu),
             kind => Self::decode_socket(kind, bytes),
         }

@@ -18,6 +18,7 @@ use crate::pipeline::Pipeline;
 use crate::probes::{CaptureMode, Probes};
 use crate::target::{Selection, Target, TargetArgs, TargetError};
 use crate::tokenizer::{Counts, Finder, TokenizerArgs};
+use crate::uprobes::tls::TlsMode;
 use crate::uprobes::{Uprobes, Wanted};
 
 #[derive(Debug, clap::Args)]
@@ -25,6 +26,10 @@ pub(crate) struct Args {
     /// How to see the server's socket calls
     #[arg(long, env = "TOKENPROBE_CAPTURE", default_value = "syscalls", value_name = "MODE", ignore_case = true)]
     capture: CaptureMode,
+
+    /// Whether to read the plaintext of TLS that the server ends itself
+    #[arg(long, env = "TOKENPROBE_TLS", default_value = "auto", value_name = "MODE", ignore_case = true)]
+    tls: TlsMode,
 
     /// A server to start with the shim set up, and to trace; tokenprobe passes signals on and exits with its status
     #[arg(last = true)]
@@ -65,7 +70,11 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     let named = engine_metrics::named_servers(&targets);
     let selection = Arc::new(Selection::new(&mut probes, targets)?);
     let engines = EngineMetrics::start(&args.engines, named, outputs.gauges(), &selection, &losses)?;
-    let wanted = Wanted { libc: args.capture == CaptureMode::Uprobes, libcuda: args.gpu.mode.uses_uprobes() };
+    let wanted = Wanted {
+        libc: args.capture == CaptureMode::Uprobes,
+        libcuda: args.gpu.mode.uses_uprobes(),
+        tls: args.tls == TlsMode::Auto,
+    };
     let uprobes = Uprobes::attach(probes, Arc::clone(&selection), wanted, &losses)?;
 
     let gpu = runtime.block_on(GpuSources::start(&args.gpu, &selection, &losses, &outputs.meter()))?;

@@ -43,6 +43,11 @@ pub(crate) enum Uprobe {
     LibcResumed,
     CudaEntered,
     CudaReturned,
+    SslEntered,
+    SslReturned,
+    GoWriteEntered,
+    GoReadEntered,
+    GoReadReturning,
 }
 
 /// A record of the ABI, as a key or value of a map.

@@ -7,7 +7,6 @@ use anyhow::Result;
 use aya::programs::uprobe::UProbeLink;
 use tokenprobe_abi::maps::{Call, PendingCall, Signature};
 use tokenprobe_analysis::Pid;
-use zerocopy::FromZeros;
 
 use super::Library;
 use crate::probes::{Plain, Probes, Table, Uprobe};
@@ -72,7 +71,7 @@ impl BlockedReads {
 
         for (thread, call, _) in blocked {
             // This fails for a thread whose call an entry probe did see.
-            let entry = Plain(PendingCall { call, ..PendingCall::new_zeroed() });
+            let entry = Plain(PendingCall::of(call));
             if self.calls.insert(thread, entry, BPF_NOEXIST).is_ok() {
                 watch.threads.push(thread);
                 if blocked_read(pid, thread).is_none_or(|(now, _)| now.args != call.args) && self.is_waiting(thread) {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use object::{Object, ObjectSegment, ObjectSymbol, ReadCache};
+use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache};
 use procfs::process::{MMPermissions, MMapPath};
 use tokenprobe_analysis::Pid;
 
@@ -55,17 +55,36 @@ impl Library {
         self.addresses.contains(&address).then(|| address - self.addresses.start + self.file_offset)
     }
 
-    /// The file offsets of the exported functions that `wanted` gives a value for. Aliases appear once.
-    pub(super) fn functions<T>(&self, wanted: impl Fn(&str) -> Option<T>) -> Result<BTreeMap<u64, T>> {
-        let file = ReadCache::new(File::open(self.file()).context("cannot open it, which takes CAP_SYS_ADMIN")?);
-        let elf = object::File::parse(&file)?;
-        let in_file = |address: u64| {
-            elf.segments().find_map(|segment| {
-                let (start, len) = segment.file_range();
-                address.checked_sub(segment.address()).filter(|&within| within < len).map(|within| start + within)
-            })
-        };
-        let exported = elf.dynamic_symbols().filter(ObjectSymbol::is_definition);
-        Ok(exported.filter_map(|symbol| Some((in_file(symbol.address())?, wanted(symbol.name().ok()?)?))).collect())
+    pub(super) fn is_executable(&self) -> bool {
+        proc(self.pid).and_then(|process| process.exe()).is_ok_and(|path| path == self.path)
     }
+
+    pub(super) fn open(&self) -> Result<ReadCache<File>> {
+        Ok(ReadCache::new(File::open(self.file()).context("cannot open it, which takes CAP_SYS_ADMIN")?))
+    }
+
+    /// Whether a symbol may have this name, which is much quicker to tell than by going through them.
+    pub(super) fn mentions(&self, name: &str) -> Result<bool> {
+        let file = self.open()?;
+        // A JIT's code is mapped from files too.
+        let Ok(elf) = object::File::parse(&file) else { return Ok(false) };
+        let mut tables = [".dynstr", ".strtab"].into_iter().filter_map(|table| elf.section_by_name(table)?.data().ok());
+        Ok(tables.any(|names| memchr::memmem::find(names, name.as_bytes()).is_some()))
+    }
+
+    /// The file offsets of the functions, exported or not, that `wanted` gives a value for. Aliases appear once.
+    pub(super) fn functions<T>(&self, wanted: impl Fn(&str) -> Option<T>) -> Result<BTreeMap<u64, T>> {
+        let file = self.open()?;
+        let elf = object::File::parse(&file)?;
+        let defined = elf.dynamic_symbols().chain(elf.symbols()).filter(ObjectSymbol::is_definition);
+        let found = defined.filter_map(|symbol| Some((symbol.address(), wanted(symbol.name().ok()?)?)));
+        Ok(found.filter_map(|(address, value)| Some((file_offset(&elf, address)?, value))).collect())
+    }
+}
+
+pub(super) fn file_offset<'a>(elf: &impl Object<'a>, address: u64) -> Option<u64> {
+    elf.segments().find_map(|segment| {
+        let (start, len) = segment.file_range();
+        address.checked_sub(segment.address()).filter(|&within| within < len).map(|within| start + within)
+    })
 }

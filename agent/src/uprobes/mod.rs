@@ -6,21 +6,26 @@ pub(crate) mod canary;
 pub(crate) mod libc;
 pub(crate) mod libcuda;
 mod library;
+mod process;
 mod spent;
+pub(crate) mod tls;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use aya::programs::uprobe::UProbeLink;
 pub(crate) use library::Library;
+use strum::VariantArray;
 use tokenprobe_analysis::Pid;
 use tracing::{debug, info, warn};
 
 use self::libc::BlockedReads;
+use self::process::{Kind, Probed, ProbedFile};
 use self::spent::Spent;
+use self::tls::{Hooks, Unread};
 use crate::losses::{LossCounter, Losses, Stage};
 use crate::probes::Probes;
 use crate::target::{Selection, proc};
@@ -28,47 +33,25 @@ use crate::target::{Selection, proc};
 /// No hook tells of a `dlopen`, so the processes are looked at this often, and more often just after an exec.
 const SLOWEST_LOOK: Duration = Duration::from_millis(250);
 const FASTEST_LOOK: Duration = Duration::from_millis(2);
-/// A child has its parent's libcuda until it runs another program, which most do at once. No GPU work starts this soon.
-const INFANCY: Duration = Duration::from_millis(100);
 
 /// Which libraries to probe.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted {
     pub(crate) libc: bool,
     pub(crate) libcuda: bool,
+    pub(crate) tls: bool,
 }
 
 /// What the pipeline has learnt of a process.
 pub(crate) enum News {
     Changed(Pid),
     Ended(Pid),
+    TlsUnread(Pid),
     /// While a shim traces the process, the uprobes on its libcuda would cost time and add nothing.
     Shim {
         pid: Pid,
         tracing: bool,
     },
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Libc,
-    Libcuda,
-}
-
-#[derive(Default)]
-struct Probed {
-    /// The size of its code when its libraries were last listed, which is much cheaper to read than the list.
-    code_kib: Option<u64>,
-    has_shim: bool,
-    /// When it was first seen, unless it was there before the agent.
-    appeared: Option<Instant>,
-    libraries: Vec<(Kind, Library, Vec<UProbeLink>)>,
-}
-
-impl Probed {
-    fn newcomer() -> Self {
-        Self { appeared: Some(Instant::now()), ..Self::default() }
-    }
 }
 
 pub(crate) struct Uprobes {
@@ -80,6 +63,7 @@ pub(crate) struct Uprobes {
     blocked_reads: BlockedReads,
     return_probes: Option<Result<()>>,
     failures: LossCounter,
+    unread: BTreeMap<Unread, LossCounter>,
 }
 
 impl Uprobes {
@@ -99,13 +83,14 @@ impl Uprobes {
             spent: Spent::default(),
             return_probes: None,
             failures: losses.counter(Stage::Capture, "uprobe_not_attached"),
+            unread: Unread::VARIANTS.iter().map(|&why| (why, losses.counter(Stage::Tls, why.into()))).collect(),
         };
         if wanted.libc {
             uprobes.check_return_probes().context("cannot use --capture uprobes; leave it out to capture syscalls")?;
         }
         uprobes.look(Probed::default);
-        if wanted.libc && !uprobes.processes.is_empty() && uprobes.processes.values().all(|it| it.libraries.is_empty())
-        {
+        let mut files = uprobes.processes.values().flat_map(|process| &process.files);
+        if wanted.libc && !uprobes.processes.is_empty() && files.all(|file| file.kind != Kind::Libc) {
             warn!("no selected process has a libc to probe; a Go or static server needs --capture syscalls");
         }
         Ok(uprobes)
@@ -140,7 +125,15 @@ impl Uprobes {
 
     fn hear(&mut self, news: News) {
         match news {
-            News::Changed(pid) => self.processes.entry(pid).or_insert_with(Probed::newcomer).code_kib = None,
+            News::Changed(pid) => {
+                let process = self.processes.entry(pid).or_insert_with(Probed::newcomer);
+                (process.listens, process.code_kib) = (None, None);
+            }
+            News::TlsUnread(pid) => {
+                let process = self.processes.entry(pid).or_default();
+                process.code_kib = process.code_kib.filter(|_| process.had_unread);
+                (process.unread, process.had_unread) = (process.unread + 1, true);
+            }
             News::Ended(pid) => self.processes.remove(&pid).into_iter().for_each(|process| self.forget(pid, process)),
             News::Shim { pid, tracing } => {
                 let process = self.processes.entry(pid).or_insert_with(Probed::newcomer);
@@ -149,14 +142,23 @@ impl Uprobes {
         }
     }
 
-    fn forget(&mut self, pid: Pid, process: Probed) {
-        process.libraries.into_iter().for_each(|(_, _, links)| self.spent.add(pid, links));
+    fn forget(&mut self, pid: Pid, mut process: Probed) {
+        self.count_unread(pid, &mut process);
+        process.files.into_iter().filter_map(|file| file.links).for_each(|links| self.spent.add(pid, links));
+    }
+
+    fn count_unread(&self, pid: Pid, process: &mut Probed) {
+        if process.unread == 0 {
+            return;
+        }
+        let why = process.why_unread(self.wanted);
+        if process.told.replace(why) != Some(why) {
+            warn!("cannot read a TLS connection of process {pid}: {why}");
+        }
+        self.unread[&why].add(std::mem::take(&mut process.unread));
     }
 
     fn look(&mut self, unknown: fn() -> Probed) {
-        if !self.wanted.libc && !self.wanted.libcuda {
-            return self.processes.clear();
-        }
         let mut before = std::mem::take(&mut self.processes);
         for pid in self.selection.pids() {
             let Ok(status) = proc(pid).and_then(|process| process.status()) else { continue };
@@ -165,6 +167,7 @@ impl Uprobes {
                 process.code_kib = status.vmlib;
                 self.update(pid, &mut process);
             }
+            self.count_unread(pid, &mut process);
             self.processes.insert(pid, process);
         }
         before.into_iter().for_each(|(pid, process)| self.forget(pid, process));
@@ -172,55 +175,54 @@ impl Uprobes {
     }
 
     fn update(&mut self, pid: Pid, process: &mut Probed) {
-        let kind_of = |library: &Library| match () {
-            () if self.wanted.libc && library.is_called(libc::NAMES) => Some(Kind::Libc),
-            () if self.wanted.libcuda && !process.has_shim && library.is_called(libcuda::NAMES) => Some(Kind::Libcuda),
-            () => None,
-        };
-        let mapped = Library::mapped_by(pid).unwrap_or_default();
-        let wanted: Vec<_> = mapped.into_iter().filter_map(|library| Some((kind_of(&library)?, library))).collect();
-
         // Probes stay through an exec: they belong to the file, which the new program may be about to map again.
-        let idle = process.libraries.extract_if(.., |(kind, ..)| *kind == Kind::Libcuda && process.has_shim);
-        idle.for_each(|(_, _, links)| self.spent.add(pid, links));
-        for (kind, library) in wanted {
-            if process.libraries.iter().any(|(_, known, _)| known.identity == library.identity) {
-                continue;
-            }
-            if kind == Kind::Libcuda && process.appeared.is_some_and(|at| at.elapsed() < INFANCY) {
-                process.code_kib = None;
-                continue;
-            }
-            self.spent.detach_from(pid);
+        let idle = process.files.extract_if(.., |file| file.kind == Kind::Libcuda && process.has_shim);
+        idle.filter_map(|file| file.links).for_each(|links| self.spent.add(pid, links));
+        for (kind, library) in process.wanting(pid, self.wanted) {
             match self.attach_to(kind, pid, &library) {
-                Ok(links) => process.libraries.push((kind, library, links)),
+                Ok(links) => process.files.push(ProbedFile { kind, library, links: Some(links) }),
                 // The process ended or ran another program meanwhile.
                 Err(_) if !library.is_still_mapped() => process.code_kib = None,
+                // Most servers do no TLS, and work without the privileges that looking for it takes.
+                Err(error) if kind == Kind::Tls && !process.had_unread => debug!("{:?}: {error:#}", library.path),
                 Err(error) => {
                     warn!("cannot probe {:?} in process {pid}: {error:#}", library.path);
                     self.failures.add(1);
-                    process.libraries.push((kind, library, Vec::new()));
+                    process.files.push(ProbedFile { kind, library, links: None });
                 }
             }
         }
     }
 
     fn attach_to(&mut self, kind: Kind, pid: Pid, library: &Library) -> Result<Vec<UProbeLink>> {
-        self.check_return_probes()?;
         let links = match kind {
             Kind::Libc => {
+                self.prepare(pid, true)?;
                 let links = libc::attach(&mut self.probes, pid, library)?;
                 self.blocked_reads.adopt(&mut self.probes, pid, library)?;
                 debug!("probing {:?} in process {pid}", library.path);
                 links
             }
             Kind::Libcuda => {
+                self.prepare(pid, true)?;
                 let links = libcuda::attach(&mut self.probes, pid, library)?;
                 info!("probing {:?} in process {pid}", library.path);
                 links
             }
+            Kind::Tls => {
+                let Some(hooks) = Hooks::find(library)? else { return Ok(Vec::new()) };
+                self.prepare(pid, hooks.has_return_probes())?;
+                let links = hooks.attach(&mut self.probes, pid, library)?;
+                info!("probing {} in process {pid}, in {:?}", hooks.library, library.path);
+                links
+            }
         };
         Ok(links)
+    }
+
+    fn prepare(&mut self, pid: Pid, for_return_probes: bool) -> Result<()> {
+        self.spent.detach_from(pid);
+        if for_return_probes { self.check_return_probes() } else { Ok(()) }
     }
 
     fn check_return_probes(&mut self) -> Result<()> {

@@ -45,13 +45,13 @@ pub(super) fn is_called(sock: Sock) -> bool {
     caller(sock.ports()).is_some_and(|caller| sock.next_to_receive().wrapping_sub(caller.request) <= LARGEST_BACKLOG)
 }
 
-/// Names the caller of the request that begins at this sequence number, if that is a selected process.
+/// Names the caller of the request that begins with this read, if that is a selected process.
 #[inline(never)]
-pub(super) fn tell(sock: Sock, connection: &Connection, sequence: u32) {
+pub(super) fn tell(sock: Sock, connection: &Connection) {
     #[repr(C)]
     struct Called(SocketRecord, [u32; 2]);
 
-    if let Some(caller) = caller(sock.ports()).filter(|caller| caller.request == sequence) {
+    if let Some(caller) = caller(sock.ports()).filter(|caller| caller.request == connection.received as u32) {
         let record = SocketRecord { copied: 4, ..connection::record(RecordKind::Called, sock, connection, now()) };
         ring::send(&Called(record, [caller.pid, 0]));
     }

@@ -10,13 +10,12 @@ use aya_ebpf::helpers::generated::bpf_get_smp_processor_id;
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::BtfTracePointContext;
-use tokenprobe_abi::maps::{Arrival, Connection, Endpoint};
+use tokenprobe_abi::maps::{Arrival, Carrier, Connection, Endpoint};
 use tokenprobe_abi::ring::{Loss, RecordKind, SocketRecord};
 
-use super::callers;
 use super::kernel::{Sock, current_pid, now, state};
-use super::ring;
 use super::selection::{self, Scope};
+use super::{callers, ring, tls};
 
 #[map]
 static CONNECTIONS: HashMap<u64, Connection> = HashMap::with_max_entries(65_536, 0);
@@ -71,7 +70,7 @@ pub(super) fn widen(sequence: u32, near: u64) -> u64 {
 #[inline(always)]
 pub(super) fn record(kind: RecordKind, sock: Sock, connection: &Connection, at: u64) -> SocketRecord {
     // In this order: a write that has moved the sequence number has set the flag, and clears it after its record.
-    let next_to_write = widen(sock.next_to_write(), connection.sent);
+    let next_to_write = next_to_write(sock, connection);
     // SAFETY: a reference. Volatile, because another CPU writes it.
     let writing = unsafe { (&raw const connection.writing).read_volatile() } != 0;
     SocketRecord {
@@ -87,6 +86,16 @@ pub(super) fn record(kind: RecordKind, sock: Sock, connection: &Connection, at: 
         len: 0,
         copied: 0,
     }
+}
+
+#[inline(always)]
+fn next_to_write(sock: Sock, connection: &Connection) -> u64 {
+    if connection.carrier.is_tls() { connection.sent } else { widen(sock.next_to_write(), connection.sent) }
+}
+
+#[inline(always)]
+pub(super) fn with_id(sock: Sock, id: u64) -> Option<&'static mut Connection> {
+    lookup(sock).filter(|connection| connection.id == id)
 }
 
 #[inline(always)]
@@ -122,7 +131,13 @@ fn insert(sock: Sock) {
         client_shutdown_at: if sock.state() == state::CLOSE_WAIT { now() } else { 0 },
         pid: 0,
         ports: sock.ports(),
+        ciphertext_arrived: 0,
+        sent_at_shutdown: 0,
         writing: 0,
+        carrier: Carrier::UNKNOWN,
+        may_be_alerted: 0,
+        unread_writes: 0,
+        padding: 0,
     };
     let _ = CONNECTIONS.insert(sock.0, connection, BPF_NOEXIST.into());
 }
@@ -147,6 +162,7 @@ fn announce(sock: Sock, connection: &mut Connection) {
     let cpu = u64::from(unsafe { bpf_get_smp_processor_id() });
     // Unique without an atomic counter, which arm64 lacks before Linux 5.18.
     connection.id = (at << 10) | (cpu & 0x3ff);
+    connection.sent = next_to_write(sock, connection);
     ring::send(&Opened(
         SocketRecord { copied: 16, ..record(RecordKind::Opened, sock, connection, at) },
         sock.address(),
@@ -209,6 +225,7 @@ fn began_listening(endpoint: Endpoint) {
     selection::select_if_chosen(endpoint);
     if Scope::of_current().is_some_and(|scope| scope.covers(endpoint)) {
         let _ = LISTENERS.insert(endpoint, 0, 0);
+        selection::tell(RecordKind::ProcessChanged, current_pid());
     }
 }
 
@@ -217,7 +234,7 @@ fn ending(sock: Sock, connection: &mut Connection, new: u8) {
     let at = now();
     let kind = match new {
         state::CLOSE_WAIT => {
-            connection.client_shutdown_at = at;
+            connection.note_client_shutdown(at);
             RecordKind::ClientShutdown
         }
         // A reset or a timeout sets the error before the state; the server's own reset does not.
@@ -226,10 +243,14 @@ fn ending(sock: Sock, connection: &mut Connection, new: u8) {
         _ => RecordKind::ServerShutdown,
     };
     if connection.id != 0 {
-        let position = widen(sock.unacknowledged(), connection.sent);
+        let position = match connection.carrier.is_tls() {
+            true => tls::acknowledged(sock, connection),
+            false => widen(sock.unacknowledged(), connection.sent),
+        };
         ring::send(&SocketRecord { position, ..record(kind, sock, connection, at) });
     }
     if new == state::CLOSE {
+        tls::closed(connection);
         let _ = MUTES.remove(connection.id);
         let _ = CONNECTIONS.remove(sock.0);
     }

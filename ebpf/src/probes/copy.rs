@@ -35,14 +35,7 @@ impl Bytes {
     /// The first `len` bytes of the call's buffers: what it moved, not what it was offered.
     #[inline(always)]
     pub(super) fn of(call: &Call, len: u32, record: SocketRecord) -> Self {
-        let (contiguous, [vectors, count]) = if call.signature.takes_message() {
-            // `msg_iov` and `msg_iovlen`.
-            (0, user_pair(call.args[1] + 16))
-        } else if call.signature.takes_vector() {
-            (0, [call.args[1], call.args[2]])
-        } else {
-            (len.into(), [call.args[1], 0])
-        };
+        let (contiguous, [vectors, count]) = buffers_of(call, len);
         // The count is an int in `readv`, and in musl's `msghdr`.
         let vectors_left = u64::from(count as u32);
         let mut bytes =
@@ -51,32 +44,12 @@ impl Bytes {
         bytes
     }
 
-    /// Whether the bytes start with `word`, as far as the first buffer goes.
-    #[inline(always)]
-    pub(super) fn may_begin(&self, word: [u8; 4]) -> bool {
-        let len = self.contiguous.min(self.left.into()).min(4);
-        let mut first = 0_u32;
-        // SAFETY: `first` has room for four bytes, and the helper checks the source.
-        unsafe { read_user((&raw mut first).cast(), len as u32, self.address as *const _) };
-        u64::from(first ^ u32::from_le_bytes(word)) & ((1 << (8 * len)) - 1) == 0
-    }
-
     /// Copies for as long as the ring is below `fill_limit`, and tells the length of what is then left.
     #[inline(always)]
     pub(super) fn send(&mut self, fill_limit: u32) {
         self.fill_limit = fill_limit;
-        let mut pieces = 0;
         // SAFETY: a pointer to `self`.
-        while unsafe { send_piece(self) } != 0 {
-            pieces += 1;
-            if pieces == MAX_PIECES {
-                ring::count(Loss::TooManyPieces);
-                break;
-            }
-        }
-        if self.left > 0 {
-            self.send_length();
-        }
+        unsafe { send_pieces(self) };
     }
 
     #[inline(always)]
@@ -140,10 +113,76 @@ impl Bytes {
     }
 }
 
+/// The length of a call's one buffer, or else the address and the length of its `iovec` array.
+#[inline(always)]
+fn buffers_of(call: &Call, len: u32) -> (u64, [u64; 2]) {
+    if call.signature.takes_message() {
+        // `msg_iov` and `msg_iovlen`.
+        (0, user_pair(call.args[1] + 16))
+    } else if call.signature.takes_vector() {
+        (0, [call.args[1], call.args[2]])
+    } else {
+        (len.into(), [call.args[1], 0])
+    }
+}
+
+/// The first bytes of a call's first buffer, then zeros, and last how many they are. They are looked at in the kernel only.
+#[derive(Clone, Copy)]
+pub(super) struct Opening(pub [u8; 8]);
+
+impl Opening {
+    #[inline(never)]
+    pub(super) fn of(call: &Call, len: u32) -> Self {
+        let [address, room] = match buffers_of(call, len) {
+            (0, [vectors, _]) => user_pair(vectors),
+            (room, [address, _]) => [address, room],
+        };
+        let mut first = 0_u64;
+        // Hidden from the compiler, so that the verifier sees the bound.
+        let len = core::hint::black_box(room.min(len.into())).min(7);
+        // SAFETY: `first` has room for eight bytes, and the helper checks the source.
+        unsafe { read_user((&raw mut first).cast(), len as u32, address as *const _) };
+        Self((first | len << 56).to_le_bytes())
+    }
+
+    /// Whether they start with `word`, as far as they go.
+    #[inline(always)]
+    pub(super) fn may_begin(self, word: [u8; 4]) -> bool {
+        let first = u64::from_le_bytes(self.0);
+        let len = (first >> 56).min(4);
+        (first ^ u64::from(u32::from_le_bytes(word))) & ((1 << (8 * len)) - 1) == 0
+    }
+}
+
 #[inline(always)]
 fn user_pair(address: u64) -> [u64; 2] {
     // SAFETY: the helper checks the address.
     unsafe { bpf_probe_read_user(address as *const [u64; 2]) }.unwrap_or_default()
+}
+
+/// As a global function its loop is verified once, whatever paths lead to it.
+///
+/// # Safety
+///
+/// As for [`send_piece`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub unsafe extern "C" fn send_pieces(bytes: *mut Bytes) -> i32 {
+    // SAFETY: by the contract above.
+    let Some(bytes) = (unsafe { bytes.as_mut() }) else { return 0 };
+    let mut pieces = 0;
+    // SAFETY: a reference.
+    while unsafe { send_piece(bytes) } != 0 {
+        pieces += 1;
+        if pieces == MAX_PIECES {
+            ring::count(Loss::TooManyPieces);
+            break;
+        }
+    }
+    if bytes.left > 0 {
+        bytes.send_length();
+    }
+    core::hint::black_box(0)
 }
 
 /// Sends one piece, and says whether to go on. As a global function it is verified once, not for each turn of the loop.

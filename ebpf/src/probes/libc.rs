@@ -13,7 +13,7 @@ use super::kernel::current_thread;
 use super::transfer;
 
 #[inline(always)]
-pub(super) fn cookie(context: &ProbeContext) -> u64 {
+pub(super) fn cookie(context: &impl EbpfContext) -> u64 {
     // SAFETY: the program's own context.
     unsafe { bpf_get_attach_cookie(context.as_ptr()) }
 }

@@ -4,11 +4,14 @@ mod callers;
 mod connection;
 mod copy;
 mod cuda;
+mod go_tls;
 mod kernel;
 mod libc;
+mod openssl;
 mod ring;
 mod selection;
 mod syscalls;
+mod tls;
 mod transfer;
 
 /// The kernel lends its tracing helpers only to programs that declare a GPL-compatible licence.

@@ -90,7 +90,7 @@ pub extern "C" fn has_chosen_ancestor() -> i32 {
 }
 
 #[inline(always)]
-fn tell(kind: RecordKind, pid: u32) {
+pub(super) fn tell(kind: RecordKind, pid: u32) {
     ring::send_and_wake(&ProcessRecord { kind: kind as u8, padding: [0; 3], pid });
 }
 

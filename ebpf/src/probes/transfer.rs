@@ -5,15 +5,14 @@
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
-use tokenprobe_abi::maps::{Call, Connection, PendingCall};
+use tokenprobe_abi::maps::{Call, Carrier, Connection, PendingCall};
 use tokenprobe_abi::ring::{Loss, RING_BYTES, RecordKind, SocketRecord};
 
-use super::callers;
 use super::connection::{self, widen};
-use super::copy::Bytes;
+use super::copy::{Bytes, Opening};
 use super::kernel::{Sock, Task, current_pid, current_thread, now, state};
-use super::ring;
 use super::selection::Scope;
+use super::{callers, openssl, ring, tls};
 
 const EAGAIN: i64 = 11;
 const MSG_OOB: u64 = 0x1;
@@ -45,42 +44,39 @@ pub(super) fn forget(thread: u32) {
     let _ = CALLS.remove(thread);
 }
 
-/// Remembers a call until it returns, if it is on a traced connection.
+/// Remembers a call until it returns, if it reads from a socket or writes to a traced connection.
 #[inline(always)]
 pub(super) fn entered(call: &Call) {
     let Some(scope) = Scope::of_current() else { return };
-    let Some((sock, connection)) = connection_of(call, scope) else { return forget(current_thread()) };
-    let mut pending = PendingCall {
-        call: *call,
-        entered: now(),
-        sock: sock.0,
-        connection: connection.id,
-        position: 0,
-        room: 0,
-        port: connection.ports >> 16,
-    };
-    if call.signature.writes() {
-        connection.sent = widen(sock.next_to_write(), connection.sent);
-        if connection::is_muted(connection) {
-            return forget(current_thread());
-        }
-        connection.writing = 1;
-        pending.position = connection.sent;
-        pending.room = sock.room();
-    }
+    let Some(pending) = pending_call(call, scope) else { return forget(current_thread()) };
     if CALLS.insert(current_thread(), pending, 0).is_err() {
         ring::count(Loss::TooManyCalls);
     }
 }
 
 #[inline(always)]
-fn connection_of(call: &Call, scope: Scope) -> Option<(Sock, &'static mut Connection)> {
+fn pending_call(call: &Call, scope: Scope) -> Option<PendingCall> {
     let sock = Task::current().sock(call.descriptor())?;
     let connection = connection::traced(sock, scope);
-    if connection.is_none() && call.signature.writes() {
-        callers::note_write(sock);
+    if !call.signature.writes() {
+        return Some(PendingCall { entered: now(), ..PendingCall::of(*call) });
     }
-    Some((sock, connection?))
+    let Some(connection) = connection else {
+        callers::note_write(sock);
+        return None;
+    };
+    let is_tls = connection.carrier.is_tls();
+    if !is_tls {
+        connection.sent = widen(sock.next_to_write(), connection.sent);
+    }
+    if connection::is_muted(connection) {
+        return None;
+    }
+    let mut pending = PendingCall { room: sock.room(), ..PendingCall::new(*call, now(), sock.0, connection) };
+    if !is_tls {
+        (connection.writing, pending.position) = (1, connection.sent);
+    }
+    Some(pending)
 }
 
 #[inline(always)]
@@ -88,28 +84,48 @@ pub(super) fn read_returned(call: &Call, result: i64) {
     if result <= 0 || call.flags() & (MSG_PEEK | MSG_OOB | MSG_ERRQUEUE) != 0 {
         return;
     }
-    let Some((sock, connection)) = Scope::of_current().and_then(|scope| connection_of(call, scope)) else { return };
+    let Some(scope) = Scope::of_current() else { return };
+    let Some(sock) = Task::current().sock(call.descriptor()) else { return };
+    let Some(connection) = connection::traced(sock, scope) else {
+        if sock.is_tcp() {
+            openssl::note_read(sock);
+        }
+        return;
+    };
     let len = result as u32;
     let sequence = end_of_data_read(sock).wrapping_sub(len);
-    connection.received = widen(sequence, connection.received);
-
     let [newer, older] = connection.arrivals;
     let arrival = if newer.sequence == u64::from(sequence) { newer } else { older };
-    let record = SocketRecord {
-        position: connection.received,
-        arrived: if arrival.sequence == u64::from(sequence) { arrival.at } else { 0 },
-        ..connection::record(RecordKind::Received, sock, connection, now())
-    };
+    let arrived = if arrival.sequence == u64::from(sequence) { arrival.at } else { 0 };
 
-    let mut bytes = Bytes::of(call, len, record);
-    let begins_post = bytes.may_begin(*b"POST");
+    if connection.carrier != Carrier::PLAIN {
+        let opening = Opening::of(call, len);
+        if tls::is_ciphertext(connection, opening) {
+            openssl::note_read(sock);
+            return tls::ciphertext_read(connection, opening, arrived);
+        }
+    }
+    connection.received = widen(sequence, connection.received);
+    send_read(sock, connection, call, len, arrived);
+}
+
+/// Reports `len` bytes that were read at the position `connection.received`.
+#[inline(always)]
+pub(super) fn send_read(sock: Sock, connection: &mut Connection, call: &Call, len: u32, arrived: u64) {
+    let opening = Opening::of(call, len);
+    let begins_post = opening.may_begin(*b"POST");
     if begins_post {
         connection.latest_post = connection.received;
-        callers::tell(sock, connection, sequence);
+    }
+    // The second begins HTTP/2.
+    if begins_post || opening.may_begin(*b"PRI ") {
+        callers::tell(sock, connection);
     }
     if connection::is_muted(connection) {
         return;
     }
+    let record = connection::record(RecordKind::Received, sock, connection, now());
+    let mut bytes = Bytes::of(call, len, SocketRecord { position: connection.received, arrived, ..record });
     if call.flags() & MSG_TRUNC != 0 {
         // The kernel threw the bytes away, and the buffer holds something else.
         bytes.send_length();
@@ -134,30 +150,50 @@ pub(super) fn write_returned(pending: &PendingCall, result: i64) {
     let sock = Sock(pending.sock);
     let len = result.max(0) as u32;
     // Stamped at entry: on loopback the client has the bytes, and may have taken the CPU, before the call returns.
-    let mut record = SocketRecord {
-        kind: RecordKind::Full as u8,
+    let mut at = pending.entered;
+    // libc gives -1 for any error, so the room tells whether it was EAGAIN.
+    if result == -EAGAIN || len > pending.room || sock.room() == 0 {
+        ring::send(&write_record(RecordKind::Full, pending, at));
+        // The call may have waited for room, so its bytes left at its end.
+        at = now();
+    }
+    let mut connection = connection::with_id(sock, pending.connection);
+    // A write that was known for ciphertext at its entry has no position.
+    let has_position = pending.position != 0;
+    if len > 0 {
+        if let Some(connection) = &mut connection
+            && connection.carrier != Carrier::PLAIN
+            && tls::is_ciphertext(connection, Opening::of(&pending.call, len))
+        {
+            tls::ciphertext_written(connection);
+        } else if has_position {
+            send_write(pending, at, len);
+        }
+    }
+    if let Some(connection) = connection.filter(|_| has_position) {
+        connection.writing = 0;
+    }
+}
+
+#[inline(always)]
+pub(super) fn send_write(pending: &PendingCall, at: u64, len: u32) {
+    let mut bytes = Bytes::of(&pending.call, len, write_record(RecordKind::Sent, pending, at));
+    bytes.send(if len > LARGEST_TOKEN_WRITE { BULK_LIMIT } else { TOKEN_LIMIT });
+}
+
+#[inline(always)]
+fn write_record(kind: RecordKind, pending: &PendingCall, at: u64) -> SocketRecord {
+    SocketRecord {
+        kind: kind as u8,
         padding: 0,
         port: pending.port as u16,
         pid: current_pid(),
         connection: pending.connection,
-        at: pending.entered,
+        at,
         position: pending.position,
         arrived: 0,
         written: 0,
         len: 0,
         copied: 0,
-    };
-    // libc gives -1 for any error, so the room tells whether it was EAGAIN.
-    if result == -EAGAIN || len > pending.room || sock.room() == 0 {
-        ring::send(&record);
-        // The call may have waited for room, so its bytes left at its end.
-        record.at = now();
-    }
-    if len > 0 {
-        record.kind = RecordKind::Sent as u8;
-        Bytes::of(&pending.call, len, record).send(if len > LARGEST_TOKEN_WRITE { BULK_LIMIT } else { TOKEN_LIMIT });
-    }
-    if let Some(connection) = connection::lookup(sock) {
-        connection.writing = 0;
     }
 }

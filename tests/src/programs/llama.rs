@@ -1,6 +1,7 @@
 //! llama.cpp's server, running SmolLM2-135M-Instruct on the CPU.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Barrier;
 use std::thread;
 
@@ -12,6 +13,7 @@ use super::{Server, smollm2, tethered};
 use crate::client::{Call, Reply};
 use crate::free_port;
 use crate::install::conda_forge;
+use crate::process::PATIENCE;
 
 pub const CHAT: &str = "/v1/chat/completions";
 /// How many requests the server runs in one batch.
@@ -30,14 +32,29 @@ impl Llama {
         Ok(Self { program: programs()?.join("llama-server"), model: smollm2::gguf()? })
     }
 
-    /// Starts it on one thread, which leaves a core to the agent and the clients on a small machine.
     pub fn start(&self) -> Result<Server> {
         let port = free_port();
+        Server::start(&mut self.command(port), port, "/health")
+    }
+
+    pub fn start_with_tls(&self, [certificate, key]: &[PathBuf; 2]) -> Result<Server> {
+        let port = free_port();
+        let mut command = self.command(port);
+        command.arg("--ssl-cert-file").arg(certificate).arg("--ssl-key-file").arg(key);
+        Server::start_until(PATIENCE, &mut command, port, || {
+            let mut curl = Command::new("curl");
+            curl.args(["--fail", "--noproxy", "*", &format!("https://127.0.0.1:{port}/health"), "--cacert"]);
+            curl.arg(certificate).output().is_ok_and(|output| output.status.success())
+        })
+    }
+
+    /// On one thread, which leaves a core to the agent and the clients on a small machine.
+    fn command(&self, port: u16) -> Command {
         let mut command = tethered(None, &self.program);
         command.arg("--model").arg(&self.model).args(["--alias", MODEL, "--offline", "--metrics"]);
         command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(["--threads", "1", "--parallel", &SLOTS.to_string(), "--ctx-size", "4096", "--kv-unified"]);
-        Server::start(&mut command, port, "/health")
+        command
     }
 }
 

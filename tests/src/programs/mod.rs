@@ -9,6 +9,7 @@ pub mod prometheus;
 pub mod pytorch;
 pub mod sglang;
 pub mod smollm2;
+pub mod tls;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -54,12 +55,16 @@ impl Server {
     }
 
     fn start_within(patience: Duration, command: &mut Command, port: u16, ready: &str) -> Result<Self> {
+        Self::start_until(patience, command, port, || http::get(port, ready).is_ok_and(|(status, _)| status == 200))
+    }
+
+    fn start_until(patience: Duration, command: &mut Command, port: u16, is_ready: impl Fn() -> bool) -> Result<Self> {
         let log = tempfile::tempfile()?;
         let process = Process::spawn(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
         let mut server = Self { port, process, log };
-        within(patience, &format!("port {port} to serve {ready}"), || match server.process.try_wait() {
+        within(patience, &format!("the server on port {port}"), || match server.process.try_wait() {
             Ok(Some(status)) => Some(Err(anyhow!("the server did not start ({status}):\n{}", server.end_of_log()))),
-            _ => http::get(port, ready).is_ok_and(|(status, _)| status == 200).then_some(Ok(())),
+            _ => is_ready().then_some(Ok(())),
         })?;
         Ok(server)
     }

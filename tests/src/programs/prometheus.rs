@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -10,7 +9,7 @@ use tempfile::TempDir;
 
 use super::{Server, tethered};
 use crate::free_port;
-use crate::install::{cached, on_path, run};
+use crate::install::{debian, on_path};
 
 pub struct Prometheus {
     program: PathBuf,
@@ -23,13 +22,9 @@ impl Prometheus {
         if let (Some(program), Some(promtool)) = (on_path("prometheus"), on_path("promtool")) {
             return Ok(Self { program, promtool });
         }
-        // Unpacking the package needs no root and starts no service. From Debian 13, promtool is one of its own.
-        let script = "apt-get download -qq $(apt-cache pkgnames prom | grep -x -e prometheus -e promtool) \
-                      && for package in *.deb; do dpkg-deb -x \"$package\" . && rm \"$package\" || exit; done";
-        let dir = cached("prometheus", "from apt", |dir| {
-            run(Command::new("sh").args(["-c", script]).current_dir(dir))
-                .context("run `apt-get update`, or put prometheus and promtool on PATH")
-        })?;
+        // From Debian 13, promtool is a package of its own.
+        let dir =
+            debian("prometheus", &["prometheus", "promtool"]).context("or put prometheus and promtool on PATH")?;
         Ok(Self { program: dir.join("usr/bin/prometheus"), promtool: dir.join("usr/bin/promtool") })
     }
 

@@ -58,7 +58,9 @@ fn probes() -> Vec<Finding> {
     };
     let uprobes = match canary::prove_return_probes_safe(&mut probes) {
         Ok(()) => Finding::works("uprobes", "they attach, and a process under seccomp survives a return probe"),
-        Err(error) => Finding::limited("uprobes", format_args!("no --capture uprobes or --gpu uprobes: {error:#}")),
+        Err(error) => {
+            Finding::limited("uprobes", format_args!("no OpenSSL, --capture uprobes or --gpu uprobes: {error:#}"))
+        }
     };
     vec![Finding::works("probes", "they load, and the tracepoints attach"), uprobes]
 }

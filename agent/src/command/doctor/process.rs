@@ -1,11 +1,14 @@
 //! What the agent could see of one server.
 
+use std::collections::BTreeMap;
+
 use procfs::process::FDTarget;
 use tokenprobe_analysis::Pid;
 
-use super::{Finding, cuda};
+use super::{Finding, Verdict, cuda};
 use crate::target::{self, listeners, proc, with_descendants};
 use crate::tokenizer::{self, TokenizerArgs};
+use crate::uprobes::tls::{Hooks, Unread};
 use crate::uprobes::{Library, libc};
 
 pub(super) fn examine(pid: u32, tokenizers: &TokenizerArgs) -> Vec<Finding> {
@@ -26,6 +29,7 @@ pub(super) fn examine(pid: u32, tokenizers: &TokenizerArgs) -> Vec<Finding> {
         Some(libc) => Finding::works("--capture uprobes", format_args!("can probe {:?}", libc.path)),
         None => Finding::limited("--capture uprobes", "no libc is mapped: keep the default, --capture syscalls"),
     });
+    findings.extend(tls(&libraries));
     findings.extend(cuda::server(&family));
     findings.extend(tokenizer::survey(tokenizers, &family).into_iter().map(|verdict| match verdict.is_whole {
         true => Finding::works("tokenizer", verdict.detail),
@@ -45,8 +49,23 @@ fn listening(family: &[Pid]) -> Finding {
     if ports.is_empty() {
         Finding::limited("listening", "on no TCP port: wait for the server to start, or name its parent process")
     } else {
-        Finding::works("listening", format_args!("on TCP port {}; plain HTTP/1.1 there is traced", ports.join(", ")))
+        Finding::works("listening", format_args!("on TCP port {}", ports.join(", ")))
     }
+}
+
+fn tls(libraries: &[Library]) -> Vec<Finding> {
+    let files: BTreeMap<_, _> = libraries.iter().map(|library| (&library.path, library)).collect();
+    let finding = |(path, file)| match Hooks::find(file) {
+        Ok(hooks) => Some(Finding::works("TLS", format_args!("can probe {} in {path:?}", hooks?.library))),
+        Err(error) => Some(Finding::limited("TLS", format_args!("cannot probe {path:?}: {error:#}"))),
+    };
+    let mut findings: Vec<_> = files.into_iter().filter_map(finding).collect();
+    findings.dedup_by(|later, earlier| later.verdict == Verdict::Limited && earlier.verdict == Verdict::Limited);
+    if findings.is_empty() {
+        findings
+            .push(Finding::limited("TLS", format_args!("if it serves TLS, that is not read: {}", Unread::NoSymbols)));
+    }
+    findings
 }
 
 fn uses_io_uring(pid: Pid) -> bool {
