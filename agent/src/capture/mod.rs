@@ -28,6 +28,9 @@ use crate::probes::{Plain, Probes, Table};
 const NAP_MS: u8 = 10;
 /// A pass ends here even if the probes keep pace with it, so that deadlines pass and signals are heard.
 const RECORDS_PER_PASS: usize = 16_384;
+/// How much of the records' own time a pass covers at most. The analysis moves on only between passes, and takes steps
+/// that have waited for seconds by then to be nobody's.
+const LONGEST_PASS: Duration = Duration::from_millis(100);
 const LOSS_INTERVAL: Duration = Duration::from_millis(250);
 /// The kernel skips a tracepoint's program while that is already running on the CPU, and tells no ring of it.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
@@ -97,7 +100,11 @@ impl Capture {
         }
 
         self.behind = true;
+        let far_enough = self.drained_until + LONGEST_PASS;
         for _ in 0..RECORDS_PER_PASS {
+            if self.drained_until > far_enough {
+                break;
+            }
             let Some(bytes) = self.ring.next() else {
                 self.behind = false;
                 self.drained_until = self.drained_until.max(began);
