@@ -36,6 +36,8 @@ pub(crate) struct ActivitySteps {
     last_ready: Timestamp,
     /// The last copy had no device time, so `last_ready` is only when its work is known to have been going on.
     was_early: bool,
+    /// Nor had the forward pass before that copy, which may have gone on for any time.
+    was_blind: bool,
     flushed: Option<Timestamp>,
     dropped: bool,
     /// Records that ended before this may have been dropped.
@@ -53,6 +55,7 @@ struct Compute {
     kernels: u64,
     timed: Duration,
     untimed: bool,
+    untimed_graph: bool,
 }
 
 impl ActivitySteps {
@@ -68,6 +71,7 @@ impl ActivitySteps {
             kernels_of_last_steps: VecDeque::new(),
             last_ready: Timestamp::default(),
             was_early: false,
+            was_blind: false,
             flushed: None,
             dropped: false,
             doubtful_until: None,
@@ -150,10 +154,16 @@ impl ActivitySteps {
         let window = Interval { start: mem::replace(&mut self.last_ready, ready), end: ready };
         let doubtful = (is_early && was_early) || self.doubtful_until.is_some_and(|until| window.start < until);
         let untimed = doubtful || is_early || was_early || (compute.untimed && self.times_kernels);
+        let was_blind = mem::replace(&mut self.was_blind, is_early && (compute.untimed_graph || compute.timed < BRIEF));
+        let start_is_unseen = self.times_kernels && compute.untimed && compute.graphs == 0;
+        // The copy waited for nothing but the work before it, so the graph that has no time ran until then.
+        if let (true, Some(start), Some(ran)) = (compute.untimed_graph, activity.submitted, activity.ran) {
+            self.unclaimed.add(Interval { start: start.min(ran.start), end: ran.start });
+        }
         Some(Pass {
             pid: self.pid,
             source: StepSource::Cupti,
-            began: compute.began.filter(|_| !untimed),
+            began: compute.began.filter(|_| !(doubtful || was_blind || start_is_unseen)),
             batch_fixed: compute.last_graph.or(activity.submitted).unwrap_or(ready).min(ready),
             ready,
             result_bytes: bytes,
@@ -178,6 +188,7 @@ impl ActivitySteps {
             compute.kernels = compute.kernels.saturating_add(count.into());
         } else {
             compute.graphs += 1;
+            compute.untimed_graph |= activity.ran.is_none();
             compute.last_graph = activity.submitted.or(start);
         }
     }

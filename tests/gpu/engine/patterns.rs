@@ -77,3 +77,8 @@ fn two_servers_on_one_gpu_each_get_their_own_steps() {
 fn records_may_come_late_and_out_of_order() {
     check_with(&LEVELS, &[OVERLAPPED], &[("CUPTI_DOUBLE_LATE_MS", "120")]);
 }
+
+#[test]
+fn records_may_have_zero_timestamps() {
+    check_with(&LEVELS, &[APART], &[("CUPTI_DOUBLE_UNTIMED_EVERY", "101")]);
+}
