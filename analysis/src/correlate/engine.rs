@@ -1,6 +1,7 @@
 //! A process that drives a GPU, and the passes that its shim and the uprobes have found in it.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ pub(super) struct Engine {
     calls: CallSteps,
     from_shim: Passes,
     from_calls: Passes,
+    last_tick: Timestamp,
     ended: bool,
 }
 
@@ -54,6 +56,7 @@ impl Engine {
             calls: CallSteps::new(pid),
             from_shim: Passes::default(),
             from_calls: Passes::default(),
+            last_tick: Timestamp::default(),
             ended: false,
         }
     }
@@ -86,10 +89,12 @@ impl Engine {
 
     pub(super) fn advance(&mut self, now: Timestamp) {
         self.from_calls.extend(self.calls.take_passes(now));
+        // Ticks can be seconds apart on a starved machine, and a pass is only nobody's once it has been on offer.
+        let offered = mem::replace(&mut self.last_tick, now);
         // While the agent is behind with the probes' ring, `now` is too, and the shim's records are far ahead of it.
         let latest = now.max(self.shim.as_ref().and_then(ActivitySteps::flushed).unwrap_or_default());
         for waiting in [&mut self.from_shim.waiting, &mut self.from_calls.waiting] {
-            while waiting.pop_front_if(|pass| pass.ready + KEPT < now).is_some() {}
+            while waiting.pop_front_if(|pass| pass.ready + KEPT < offered).is_some() {}
             while waiting.pop_back_if(|pass| pass.ready > latest + KEPT).is_some() {}
         }
     }
@@ -148,7 +153,7 @@ mod tests {
     use crate::gpu::{Activity, Work};
 
     #[test]
-    fn passes_wait_for_an_agent_that_is_far_behind_with_the_tokens() {
+    fn passes_wait_for_an_agent_that_falls_far_behind_and_catches_up_at_once() {
         let now = Timestamp::from_nanos(1);
         let ran = Interval { start: now + KEPT * 2, end: now + KEPT * 3 };
         let mut engine = Engine::new(Pid(1));
@@ -164,6 +169,7 @@ mod tests {
         }
         engine.handle(&GpuEventKind::Flushed(ran.end));
         engine.advance(now);
+        engine.advance(now + KEPT * 5);
 
         let mut passes = Vec::new();
         engine.take_passes(StepSource::Cupti, ran.end, &mut passes);
