@@ -66,13 +66,14 @@ pub(super) fn judge_stalls(request: &Value, tokens: &[&Token], truth: &Truth, na
 
 /// The gaps that are stalls by their definition wherever in its write each token is stamped, by the token that ends each.
 fn true_stalls(tokens: &[&Token]) -> Vec<(u64, Span)> {
-    let pairs = || tokens.windows(2).filter(|pair| pair[0].step != pair[1].step);
-    let mut longest: Vec<_> = pairs().map(|pair| pair[1].write.end - pair[0].write.start).collect();
+    let across_steps = tokens.windows(2).filter(|pair| pair[0].step != pair[1].step);
+    let mut longest: Vec<_> = across_steps.map(|pair| pair[1].write.end - pair[0].write.start).collect();
     longest.sort_unstable();
     let Some(&median) = longest.get(longest.len() / 2) else { return Vec::new() };
     let crowded_out = longest.iter().nth_back(STALLS_KEPT).copied().unwrap_or(0);
     let least = (3 * median).max(median + 50_000_000).max(crowded_out);
-    let gaps = pairs().map(|pair| (pair[1].index, Span { start: pair[0].write.end, end: pair[1].write.start }));
+    let gaps =
+        tokens.windows(2).map(|pair| (pair[1].index, Span { start: pair[0].write.end, end: pair[1].write.start }));
     gaps.filter(|(_, gap)| gap.length() > least).collect()
 }
 
