@@ -259,6 +259,15 @@ fn selected_client_that_serves_nothing_is_no_relay() {
 }
 
 #[test]
+fn clients_inside_the_server_are_not_each_others_hops() {
+    let mut node = Node::new();
+    let requests = [(); 3].map(|()| node.ask(ENGINE, Some(ENGINE), post(CHAT, ASK_STREAM)));
+    node.token(&requests);
+    requests.into_iter().for_each(|request| node.finish(request, None));
+    assert_eq!(node.settle().len(), 3);
+}
+
+#[test]
 fn stopping_agent_does_not_wait_for_hops() {
     let mut node = Node::new();
     let (outer, hop) = (node.outer("m", "hi"), node.hop("hi"));

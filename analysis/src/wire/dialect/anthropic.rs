@@ -50,12 +50,11 @@ impl Dialect for Anthropic {
             answer.tap(0, || texts);
             answer.read_choice(ChoiceEvent { output, ..ChoiceEvent::default() })
         };
+        let is_tool_use = |block: Event| block.kind.word() == Some("tool_use");
         match event.kind.word().unwrap_or_default() {
             "content_block_delta" => token(delta.output(), [delta.text, delta.thinking, delta.partial_json])?,
-            "content_block_start" => {
-                if event.content_block.object().is_some_and(|block: Event| block.kind.word() == Some("tool_use")) {
-                    token(Output::Text(Content::ToolCall), Default::default())?;
-                }
+            "content_block_start" if event.content_block.object().is_some_and(is_tool_use) => {
+                token(Output::Text(Content::ToolCall), Default::default())?;
             }
             "message_start" => event.message.object::<Event>().unwrap_or_default().open(answer),
             "message_delta" => event.conclude(delta.stop_reason, answer)?,

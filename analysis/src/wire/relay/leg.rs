@@ -14,6 +14,7 @@ const OTHER_PROMPT: u32 = 64;
 
 pub(super) struct Leg {
     pub(super) pid: Pid,
+    pub(super) port: u16,
     /// The selected process that wrote it, and the same again if that was serving a request.
     pub(super) caller: Option<Pid>,
     pub(super) hop_of: Option<Pid>,
@@ -39,6 +40,7 @@ impl Leg {
     pub(super) fn new(start: Timestamp, head: &RequestHead, caller: Option<Pid>, hop_of: Option<Pid>) -> Self {
         Self {
             pid: head.pid,
+            port: head.server_port,
             caller,
             hop_of,
             is_hidden: hop_of.is_some(),

@@ -49,6 +49,12 @@ struct Traffic {
 impl Relays {
     /// At the head of what may prove to be an inference request. The `caller` is the selected process that wrote it.
     pub(super) fn begin(&mut self, id: RequestId, start: Timestamp, head: &RequestHead, caller: Option<Pid>) {
+        // A benchmark may run inside its server. A process relays to itself only from one port to another.
+        let serves_another_port = |pid: &Pid| {
+            let mut served = self.processes.get(pid).into_iter().flat_map(|traffic| &traffic.served);
+            served.any(|id| self.legs[id].port != head.server_port && self.legs[id].hop_of.is_none())
+        };
+        let caller = caller.filter(|pid| *pid != head.pid || serves_another_port(pid));
         // A busy inner server may read a hop only after the outer request has been given up.
         let was_serving = |traffic: &Traffic| !traffic.served.is_empty() || start <= traffic.last_served;
         let hop_of = caller.filter(|pid| self.processes.get(pid).is_some_and(was_serving));
