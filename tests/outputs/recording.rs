@@ -54,6 +54,29 @@ fn version_1_keeps_its_meaning() {
     assert!((joules - 32.0).abs() < 0.5, "{joules}");
 }
 
+/// Recorded from llama-server, and never edited either. The counts are those that its clients were told.
+#[test]
+fn version_1_of_a_real_run_keeps_its_meaning() {
+    let requests = replay(include_str!("../fixtures/recordings/version-1-llama-server.jsonl")).succeeded().requests();
+    let long_prompt = &requests[0]["span_id"];
+    let worst_stall = |request: &Value| {
+        let stalls = request["stalls"].as_array().unwrap().iter();
+        let worst = stalls.max_by(|a, b| a["gap_s"].as_f64().partial_cmp(&b["gap_s"].as_f64()).unwrap());
+        worst.map(|stall| stall["blamed_span_id"].clone())
+    };
+    let found =
+        requests.iter().map(|it| json!([it["outcome"], it["input_tokens"], it["output_tokens"], worst_stall(it)]));
+    assert_eq!(
+        found.collect::<Value>(),
+        json!([
+            ["ok", 256, 8, null],
+            ["ok", 39, 32, long_prompt],
+            ["ok", 38, 40, long_prompt],
+            ["aborted", null, 14, null]
+        ])
+    );
+}
+
 #[test]
 fn recording_of_a_replay_replays_the_same_and_the_earlier_file_is_kept() {
     let first = Replay::of_file(VERSION_1).file("copy", "earlier").flag("--record", "copy").flag("--json", "-").run();

@@ -115,7 +115,7 @@ mod tests {
 
     use super::*;
 
-    /// A container with `org/m` in the cache at /hf/hub, and a folder /work/local.
+    /// A container with `org/m` in the cache at /hf/hub, and a folder /srv/local.
     fn find(line: &str, variables: &[(&str, &str)]) -> Result<Definition> {
         let container = tempfile::tempdir().unwrap();
         let repository = container.path().join("hf/hub/models--org--m");
@@ -125,9 +125,9 @@ mod tests {
             (repository.join("blobs/1"), "main"),
             (repository.join("snapshots/a1/config.json"), ""),
             (repository.join("snapshots/b2/tokenizer.json"), "v2"),
-            (container.path().join("work/local/tokenizer.json"), "local"),
-            (container.path().join("work/local/chat_template.jinja"), "{{ 'own' }}"),
-            (container.path().join("work/tools.jinja"), "{{ 'tools' }}"),
+            (container.path().join("srv/local/tokenizer.json"), "local"),
+            (container.path().join("srv/local/chat_template.jinja"), "{{ 'own' }}"),
+            (container.path().join("srv/tools.jinja"), "{{ 'tools' }}"),
         ] {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
@@ -136,7 +136,7 @@ mod tests {
 
         let model = ServerModel::parse(&line.split(' ').map(String::from).collect::<Vec<_>>()).unwrap();
         let environment = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        model.read(&model.locate_in(Root::at(container.path(), Path::new("/work"))?, &environment)?)
+        model.read(&model.locate_in(Root::at(container.path(), Path::new("/srv"))?, &environment)?)
     }
 
     #[test]
@@ -144,7 +144,7 @@ mod tests {
         let home = [("HF_HOME", "/hf")];
         for (line, variables, expected) in [
             ("serve local", &[][..], "local"),
-            ("serve /work/local/", &[], "local"),
+            ("serve /srv/local/", &[], "local"),
             ("--tokenizer-path local/tokenizer.json", &[], "local"),
             ("serve org/m", &home, "main"),
             ("serve org/m", &[("HF_HUB_CACHE", "~/hub"), ("HOME", "/hf")], "main"),

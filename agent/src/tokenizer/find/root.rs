@@ -84,19 +84,19 @@ mod tests {
     fn no_path_or_link_leads_out_of_the_root() {
         let outside = tempfile::tempdir().unwrap();
         let (inside, secret) = (outside.path().join("root"), outside.path().join("secret"));
-        fs::create_dir_all(inside.join("work")).unwrap();
+        fs::create_dir_all(inside.join("srv")).unwrap();
         fs::write(&secret, "outside").unwrap();
         fs::write(inside.join("blob"), "\u{feff}inside").unwrap();
         for (link, target) in
             [("absolute", &*secret), ("relative", "../../secret".as_ref()), ("good", "/blob".as_ref())]
         {
-            symlink(target, inside.join("work").join(link)).unwrap();
+            symlink(target, inside.join("srv").join(link)).unwrap();
         }
 
-        let root = Root::at(&inside, Path::new("/work")).unwrap();
+        let root = Root::at(&inside, Path::new("/srv")).unwrap();
         let read = |path: &str| root.read(Path::new(path), 1 << 20).unwrap();
         assert_eq!(["absolute", "relative", "../../secret", secret.to_str().unwrap()].map(read), [const { None }; 4]);
-        assert_eq!(["good", "/work/good", "../blob"].map(read), [(); 3].map(|()| Some("inside".into())));
+        assert_eq!(["good", "/srv/good", "../blob"].map(read), [(); 3].map(|()| Some("inside".into())));
     }
 
     #[test]

@@ -1,4 +1,3 @@
-# ruff: noqa: E402
 """Streams `max_tokens` tokens from uvicorn. Arguments: event loop, port, certificate, key.
 
 It listens first, and loads OpenSSL only when a connection waits. With `upstream`, it first calls that port.
