@@ -76,6 +76,8 @@ pub enum RequestEventKind {
     /// The server's own counts so far, over all choices. Replaces the last.
     Usage(Usage),
     Counting(Counting),
+    /// The status in the trailers that ended the request's gRPC call, and the request with it.
+    GrpcStatus(u8),
     /// The server could not write, because the client is not reading.
     SocketFull,
     /// Where the duration ends, when `Ended` does not say: at the client's disconnect, which may lie before events
@@ -112,10 +114,34 @@ pub struct RequestHead {
     pub pid: Pid,
     pub server_address: Option<IpAddr>,
     pub server_port: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<Protocol>,
     /// A route that a dialect knows, or `generic`, and never the client's own spelling.
     pub route: Arc<str>,
     pub operation: Operation,
     pub trace: TraceContext,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    #[serde(rename = "http/1.0")]
+    Http10,
+    #[serde(rename = "http/1.1")]
+    Http11,
+    #[serde(rename = "http/2")]
+    Http2,
+    #[serde(rename = "grpc")]
+    Grpc,
+}
+
+impl Protocol {
+    pub fn http_version(self) -> &'static str {
+        match self {
+            Self::Http10 => "1.0",
+            Self::Http11 => "1.1",
+            Self::Http2 | Self::Grpc => "2",
+        }
+    }
 }
 
 /// What the request's body asked for.

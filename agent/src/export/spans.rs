@@ -7,7 +7,7 @@ use opentelemetry::trace::{self as otel, Link, SpanContext, SpanKind, Status, Tr
 use opentelemetry::{Array, Context, InstrumentationScope, KeyValue, StringValue, Value};
 use opentelemetry_sdk::trace::{Config, SamplingDecision, ShouldSample, SpanData, SpanEvents, SpanLinks};
 use serde::Serialize;
-use tokenprobe_analysis::event::Outcome;
+use tokenprobe_analysis::event::{Outcome, Protocol};
 use tokenprobe_analysis::report::{Count, CountSource, Request};
 use tokenprobe_analysis::{SpanId, TraceContext, TraceId};
 
@@ -120,6 +120,7 @@ fn conventions(request: &Request) -> impl Iterator<Item = KeyValue> {
     let text = |text: &Option<Arc<str>>| text.clone().map(Value::from);
     let integer = |number: u64| i64::try_from(number).ok().map(Value::I64);
     let reported = |count: Count| integer(count.tokens).filter(|_| count.source == CountSource::Reported);
+    let is_grpc = head.protocol == Some(Protocol::Grpc);
     let reasons: Vec<StringValue> = request.finish_reasons.iter().cloned().map(StringValue::from).collect();
     [
         ("gen_ai.operation.name", Some(<&str>::from(head.operation).into())),
@@ -141,6 +142,10 @@ fn conventions(request: &Request) -> impl Iterator<Item = KeyValue> {
         ("http.request.method", Some("POST".into())),
         ("http.route", Some(Arc::clone(&head.route).into())),
         ("http.response.status_code", request.http_status.map(u64::from).and_then(integer)),
+        ("network.protocol.version", head.protocol.map(|protocol| protocol.http_version().into())),
+        ("rpc.system.name", is_grpc.then(|| "grpc".into())),
+        ("rpc.method", is_grpc.then(|| head.route.trim_start_matches('/').to_owned().into())),
+        ("rpc.response.status_code", request.grpc_status_name().map(Value::from)),
         ("server.address", head.server_address.map(|address| address.to_string().into())),
         ("server.port", integer(head.server_port.into())),
         ("process.pid", integer(head.pid.0.into())),

@@ -19,6 +19,8 @@ pub struct Request {
     pub response_id: Option<Arc<str>>,
     pub streamed: bool,
     pub http_status: Option<u16>,
+    /// Absent where the call went on after this request.
+    pub grpc_status: Option<u8>,
     pub outcome: Outcome,
     /// In the order of the choices.
     pub finish_reasons: Vec<Arc<str>>,
@@ -46,7 +48,18 @@ pub struct Request {
     pub stalls: Vec<Stall>,
 }
 
+#[rustfmt::skip]
+const GRPC_STATUSES: [&str; 17] = [
+    "OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS",
+    "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE", "UNIMPLEMENTED",
+    "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED",
+];
+
 impl Request {
+    pub fn grpc_status_name(&self) -> Option<&'static str> {
+        GRPC_STATUSES.get(usize::from(self.grpc_status?)).copied()
+    }
+
     pub fn decode_tokens_per_second(&self) -> Option<f64> {
         rate(1, self.tpot?)
     }

@@ -75,6 +75,7 @@ struct Live {
     streamed: bool,
     phase: Phase,
     http_status: Option<u16>,
+    grpc_status: Option<u8>,
     first_token: Option<Timestamp>,
     first_answer: Option<Timestamp>,
     decode: Decode,
@@ -100,6 +101,7 @@ impl Live {
             streamed: false,
             phase: Phase::Waiting,
             http_status: None,
+            grpc_status: None,
             first_token: None,
             first_answer: None,
             decode: Decode::default(),
@@ -121,6 +123,7 @@ impl Live {
                 self.http_status = Some(*status);
                 self.set_streamed(*streamed);
             }
+            RequestEventKind::GrpcStatus(code) => self.grpc_status = Some(*code),
             RequestEventKind::Identified(responder) => {
                 let known = Series::clone(&self.series);
                 self.response_id = responder.response_id.clone().or(self.response_id.take());
@@ -224,6 +227,7 @@ impl Live {
             start: self.start,
             streamed: self.streamed,
             http_status: self.http_status,
+            grpc_status: self.grpc_status,
             outcome,
             finish_reasons: self.decode.finish_reasons(),
             socket_wait: since_start(self.head.first_read),

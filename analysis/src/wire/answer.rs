@@ -237,6 +237,10 @@ impl Answer {
         self.closed || self.choices_finished >= self.choices.len().max(self.choices_asked)
     }
 
+    pub(super) fn has_counts(&self) -> bool {
+        self.reported.unless_blank().is_some()
+    }
+
     /// By the server's own word.
     pub(super) fn outcome(&self) -> Outcome {
         self.outcome

@@ -13,12 +13,12 @@ use super::outbox::Outbox;
 use super::provider::Provider;
 use super::tap::{Api, Text};
 use super::teller::Teller;
-use crate::event::{Outcome, RequestEventKind, RequestHead, Usage};
+use crate::event::{Outcome, Protocol, RequestEventKind, RequestHead, Usage};
 use crate::{ParentSpan, Pid, Timestamp, TraceId};
 
 /// How long the end of a request waits for what may still follow it: the last bytes after the end marker, or the reset
 /// that shows that a client had closed and not half-closed.
-const LINGER: Duration = Duration::from_millis(250);
+pub(super) const LINGER: Duration = Duration::from_millis(250);
 /// A longer request body is taken to hold a prompt, so that little is held back while that is in doubt.
 const MAX_PROMPTLESS: usize = 16 << 10;
 
@@ -38,10 +38,12 @@ pub(super) struct RequestFacts {
     pub(super) route: &'static Route,
     /// Where the path names it.
     pub(super) model: Option<Arc<str>>,
+    pub(super) protocol: Protocol,
     pub(super) caller: Option<(TraceId, ParentSpan)>,
     pub(super) coding: Option<Coding>,
 }
 
+#[derive(Default)]
 pub(super) struct ResponseFacts {
     pub(super) status: u16,
     /// In lower case, without parameters.
@@ -66,6 +68,13 @@ pub(super) enum Ending {
     Missed,
 }
 
+impl Ending {
+    /// The client left, and nothing says how much it had read.
+    pub(super) fn left_at(at: Timestamp) -> Self {
+        Self::Reset { at, acknowledged: u64::MAX }
+    }
+}
+
 pub(super) struct Exchange {
     teller: Teller,
     pid: Pid,
@@ -74,6 +83,7 @@ pub(super) struct Exchange {
     /// Until the parameters have been told.
     question: Option<RequestBody>,
     asked_for_stream: bool,
+    has_prompt: bool,
     usage_in_head: Option<Usage>,
     body: Body,
     answer: Answer,
@@ -105,6 +115,7 @@ impl Exchange {
             pid: origin.pid,
             server_address: origin.server_address,
             server_port: origin.server_port,
+            protocol: Some(facts.protocol),
             route: facts.route.path.into(),
             operation: facts.route.operation,
             trace: outbox.new_span(facts.caller),
@@ -125,6 +136,7 @@ impl Exchange {
             model_in_path: facts.model,
             question: Some(RequestBody::new(facts.coding)),
             asked_for_stream: false,
+            has_prompt: false,
             usage_in_head: None,
             body: Body::Awaited,
             answer,
@@ -141,10 +153,19 @@ impl Exchange {
         self.teller.is_holding()
     }
 
+    /// Asked once the response has begun.
+    pub(super) fn runs_no_model(&self) -> bool {
+        self.is_unproven() && !matches!(self.body, Body::Readable(_))
+    }
+
+    pub(super) fn asked_for_stream(&self) -> bool {
+        self.asked_for_stream
+    }
+
     pub(super) fn read_request_body(&mut self, bytes: &[u8], outbox: &mut Outbox) {
         let Self { question: Some(question), teller, route, answer, .. } = self else { return };
         let read = question.read(bytes, |plain, length| {
-            if route.proof == Proof::Stream {
+            if matches!(route.proof, Proof::Stream | Proof::Reply) {
                 return;
             }
             outbox.relays.read_request_body(teller.id, plain);
@@ -171,6 +192,7 @@ impl Exchange {
         if self.route.proof == Proof::Prompt && (question.has_prompt || !is_whole) {
             self.teller.release(outbox);
         }
+        self.has_prompt = question.has_prompt;
         let mut parameters = question.parameters;
         parameters.model = self.model_in_path.take().or(parameters.model);
         self.asked_for_stream = parameters.stream == Some(true);
@@ -199,6 +221,15 @@ impl Exchange {
         }
     }
 
+    /// As `note_write`, where a write's position says nothing of what the client has read of this response.
+    pub(super) fn note_frame(&mut self, at: Timestamp) {
+        self.last_write = self.last_write.max(at);
+    }
+
+    pub(super) fn note_grpc_status(&mut self, code: u8, outbox: &mut Outbox) {
+        self.tell(self.last_write, RequestEventKind::GrpcStatus(code), outbox);
+    }
+
     pub(super) fn note_client_shutdown(&mut self, at: Timestamp, outbox: &mut Outbox) {
         self.client_shutdown.get_or_insert(at);
         outbox.relays.note_client_shutdown(self.teller.id);
@@ -211,13 +242,17 @@ impl Exchange {
     pub(super) fn respond(&mut self, facts: &ResponseFacts, outbox: &mut Outbox) {
         self.end_request_body(self.teller.latest(), outbox);
         let succeeded = (200..300).contains(&facts.status);
-        if succeeded && Layout::labelled(facts) != Layout::Document {
+        let may_prove = succeeded && (self.route.proof != Proof::Reply || self.has_prompt);
+        if may_prove && Layout::labelled(facts) != Layout::Document {
             self.teller.release(outbox);
         }
-        if self.is_unproven() {
-            return;
-        }
         let layout = Layout::of(facts, self.route, self.asked_for_stream);
+        if self.is_unproven() {
+            if !may_prove || self.route.proof != Proof::Reply || layout != Layout::Document {
+                return;
+            }
+            self.answer.lose_text();
+        }
         let streamed = succeeded && layout != Layout::Document;
         self.body = match succeeded.then(|| ResponseBody::new(self.route, layout, facts.coding)) {
             None => Body::Refusal,
@@ -250,8 +285,33 @@ impl Exchange {
         if let Some(usage) = self.usage_in_head {
             self.answer.read_usage(usage);
         }
+        if self.answer.has_counts() {
+            self.teller.release(outbox);
+        }
         self.pass_on_news(outbox);
         Ok(())
+    }
+
+    /// The transport says that the answer is whole, even if it is empty.
+    pub(super) fn conclude(&mut self, outbox: &mut Outbox) {
+        // All that can be wrong with a body that was made from messages is that there was none.
+        _ = self.end_response_body(outbox);
+        self.answer.close();
+        self.note_progress();
+    }
+
+    /// The transport says that the server failed.
+    pub(super) fn fail(&mut self) {
+        self.answer.fail();
+        self.note_progress();
+    }
+
+    pub(super) fn lose_text(&mut self) {
+        self.answer.lose_text();
+    }
+
+    pub(super) fn has_finished_every_choice(&self) -> bool {
+        self.whole_at.is_some()
     }
 
     /// Whether a body that has no stated length stops in mid-document here.

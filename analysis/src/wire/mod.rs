@@ -2,7 +2,8 @@
 //!
 //! | Layer | Module | Job |
 //! |---|---|---|
-//! | Transport | `http1`, `connection` | Bytes to messages; each response to its request; recovery from loss |
+//! | Transport | `transport`; `http1` and `connection`; `http2` | Bytes to messages, each response to its request, recovery |
+//! | gRPC | `grpc` | A call's messages to requests, and to the JSON that Triton has for them over HTTP |
 //! | Framing | `body`, `framing` | A body, inflated if need be, to JSON documents of bounded size |
 //! | Dialect | `dialect`, `answer` | What a document says of the answer |
 //!
@@ -15,13 +16,17 @@ mod connection;
 mod dialect;
 mod exchange;
 mod framing;
+mod grpc;
+mod headers;
 mod http1;
+mod http2;
 mod outbox;
 mod provider;
 mod relay;
 pub mod tap;
 mod teller;
 mod traceparent;
+mod transport;
 
 use std::collections::VecDeque;
 use std::time::SystemTime;
@@ -29,9 +34,9 @@ use std::time::SystemTime;
 use rustc_hash::FxHashMap;
 use strum::{EnumIter, IntoStaticStr};
 
-use self::connection::Connection;
 use self::outbox::Outbox;
 use self::tap::{Text, TextFilter};
+use self::transport::Transport;
 use crate::event::RequestEvent;
 use crate::socket::{SocketEvent, SocketEventKind};
 use crate::{ConnectionId, RequestId, Timestamp};
@@ -47,7 +52,7 @@ const BUFFER_ALLOWANCE: usize = 1 << 10;
 
 /// Follows every connection, and tells what its inference requests are doing.
 pub struct Wire {
-    connections: FxHashMap<ConnectionId, Box<Connection>>,
+    connections: FxHashMap<ConnectionId, Box<Transport>>,
     /// When to look at a connection again. All waits are equally long, so these come in order.
     deadlines: VecDeque<(Timestamp, ConnectionId)>,
     buffered: usize,
@@ -73,7 +78,7 @@ pub enum WireOutput {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, EnumIter)]
 #[strum(serialize_all = "snake_case")]
 pub enum Fault {
-    /// A connection spoke something other than HTTP/1.
+    /// A connection spoke something other than HTTP/1 or HTTP/2.
     NotHttp,
     /// A response whose request was not seen, as when the agent attaches in mid-stream.
     RequestUnseen,
@@ -83,6 +88,7 @@ pub enum Fault {
     ParametersUnread,
     InvalidHttp,
     InvalidJson,
+    InvalidProtobuf,
     /// A response was compressed in a way that could not be undone, so its tokens could not be seen.
     Compressed,
     /// A relay's inner hop fitted none of its requests, so its counts went to nobody.
@@ -139,7 +145,7 @@ impl Wire {
     }
 
     /// Changes a connection, and keeps the account of its buffers and its deadline.
-    fn update(&mut self, id: ConnectionId, change: impl FnOnce(&mut Connection, &mut Outbox)) {
+    fn update(&mut self, id: ConnectionId, change: impl FnOnce(&mut Transport, &mut Outbox)) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let (held, deadline) = (connection.buffered(), connection.deadline());
         change(connection, &mut self.outbox);

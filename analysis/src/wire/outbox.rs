@@ -96,6 +96,15 @@ impl Outbox {
         self.outputs.push_back(WireOutput::Fault(fault));
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.outputs.len()
+    }
+
+    /// The outputs that came after the queue had this length.
+    pub(super) fn take_back(&mut self, len: usize) -> impl Iterator<Item = WireOutput> {
+        self.outputs.drain(len..)
+    }
+
     pub(super) fn pop(&mut self) -> Option<WireOutput> {
         self.outputs.pop_front()
     }

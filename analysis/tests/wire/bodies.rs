@@ -11,10 +11,10 @@ pub(crate) struct Bodies {
     pub(crate) request: Vec<u8>,
     /// What each write added to the body, at its time in milliseconds.
     pub(crate) response: Vec<(f64, Vec<u8>)>,
-    is_chunked: bool,
-    is_whole: bool,
-    started: f64,
-    closed: f64,
+    pub(crate) is_chunked: bool,
+    pub(crate) is_whole: bool,
+    pub(crate) started: f64,
+    pub(crate) closed: f64,
 }
 
 impl Bodies {

@@ -9,7 +9,7 @@ use crate::compression::compress;
 use crate::probe::Probe;
 use crate::traffic::*;
 
-struct Everything;
+pub(crate) struct Everything;
 
 impl TextFilter for Everything {
     fn wants_server(&self, _: Pid) -> bool {

@@ -7,9 +7,11 @@ mod dialect_texts;
 mod dialects;
 mod endings;
 mod event_streams;
+mod grpc;
 #[path = "../heap/mod.rs"]
 mod heap;
 mod http;
+mod http2;
 mod limits;
 mod losses;
 mod memory;

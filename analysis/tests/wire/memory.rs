@@ -11,7 +11,7 @@ use crate::heap::measure;
 use crate::probe::Probe;
 use crate::traffic::*;
 
-const SMALL: isize = 64 << 10;
+pub(crate) const SMALL: isize = 64 << 10;
 const PIECE: usize = 64 << 10;
 
 #[test]

@@ -93,7 +93,7 @@ fn plant(json: &mut Value) {
 }
 
 #[track_caller]
-fn assert_keeps_the_secret(probe: &Probe) {
+pub(crate) fn assert_keeps_the_secret(probe: &Probe) {
     let segment = Segment { position: 0, len: 7, bytes: SECRET.as_bytes() };
     let recording = serde_json::to_string(&probe.events).unwrap();
     let everything = format!("{:?} {:?} {:?} {segment:?} {recording}", probe.events, probe.requests, probe.faults);

@@ -9,18 +9,15 @@ mod responses;
 
 use std::collections::VecDeque;
 use std::mem;
-use std::net::IpAddr;
 
 use super::Fault;
 use super::exchange::{Ending, Exchange, Origin};
 use super::http1::{Method, Reader, Side};
 use super::outbox::Outbox;
+use crate::Timestamp;
 use crate::socket::{Closure, SocketEvent, SocketEventKind};
-use crate::{Pid, Timestamp};
 
 pub(super) struct Connection {
-    server_address: Option<IpAddr>,
-    called_by: Option<Pid>,
     /// Absent while the place in that direction is lost.
     requests: Option<Reader>,
     responses: Option<Reader>,
@@ -35,6 +32,7 @@ pub(super) struct Connection {
     /// Answered in full after the client's FIN, and waiting to learn whether a reset follows.
     lingering: Option<Box<Exchange>>,
     client_shutdown: Option<Timestamp>,
+    has_met_a_request: bool,
     wants_mute: bool,
     /// Since the last write for an inference request, the connection was muted or lost. A jump is then no news.
     may_jump: bool,
@@ -63,8 +61,6 @@ struct Pending {
 impl Default for Connection {
     fn default() -> Self {
         Self {
-            server_address: None,
-            called_by: None,
             requests: Some(Reader::new(Side::Requests)),
             responses: Some(Reader::new(Side::Responses)),
             received: None,
@@ -74,6 +70,7 @@ impl Default for Connection {
             pending: VecDeque::new(),
             lingering: None,
             client_shutdown: None,
+            has_met_a_request: false,
             wants_mute: false,
             may_jump: false,
         }
@@ -81,17 +78,12 @@ impl Default for Connection {
 }
 
 impl Connection {
-    pub(super) fn handle(&mut self, event: &SocketEvent<'_>, outbox: &mut Outbox) {
+    /// `origin` has the time of the event, and who is serving.
+    pub(super) fn handle(&mut self, event: &SocketEvent<'_>, origin: Origin, outbox: &mut Outbox) {
         let at = event.at;
         match event.kind {
-            SocketEventKind::Opened { server_address } => self.server_address = Some(server_address),
-            SocketEventKind::CalledBy(pid) => self.called_by = Some(pid),
-            SocketEventKind::Received { segment, arrived } => {
-                let SocketEvent { pid, server_port, .. } = *event;
-                let Self { server_address, called_by, .. } = *self;
-                let origin = Origin { read: at, arrived, pid, called_by, server_address, server_port };
-                self.handle_read(segment, origin, outbox);
-            }
+            SocketEventKind::Opened { .. } | SocketEventKind::CalledBy(_) => {}
+            SocketEventKind::Received { segment, .. } => self.handle_read(segment, origin, outbox),
             SocketEventKind::Sent(segment) => self.handle_write(at, segment, outbox),
             SocketEventKind::Full => {
                 if let Some(exchange) = self.answering() {
@@ -135,6 +127,18 @@ impl Connection {
     pub(super) fn abandon(&mut self, fault: Fault, outbox: &mut Outbox) {
         outbox.fault(fault);
         self.lose_both_directions(outbox);
+    }
+
+    /// The server goes on in HTTP/2. Gives the request that asked for that, if it is for inference.
+    pub(super) fn hand_over(&mut self, outbox: &mut Outbox) -> Option<Box<Exchange>> {
+        let exchange = self.pending.pop_front().and_then(|pending| pending.exchange);
+        mem::take(self).end_all(Ending::Missed, outbox);
+        exchange
+    }
+
+    /// Whether a head has been read, or enough of one to be sure.
+    pub(super) fn has_met_a_request(&self) -> bool {
+        self.has_met_a_request || self.requests.as_ref().is_some_and(|it| it.is_in_head() && it.buffered() > 16)
     }
 
     pub(super) fn has_live_request(&self) -> bool {
@@ -213,7 +217,7 @@ impl Connection {
         self.lose_both_directions(outbox);
     }
 
-    fn lose_both_directions(&mut self, outbox: &mut Outbox) {
+    pub(super) fn lose_both_directions(&mut self, outbox: &mut Outbox) {
         self.end_all(Ending::Missed, outbox);
         (self.requests, self.responses) = (None, None);
         self.lose_footing();

@@ -48,6 +48,7 @@ impl Connection {
 
     fn read_requests(&mut self, bytes: &[u8], origin: Origin, outbox: &mut Outbox) {
         let Err(fault) = self.try_read_requests(bytes, origin, outbox) else { return };
+        self.has_met_a_request |= fault != Fault::NotHttp;
         match (fault, self.footing) {
             (Fault::NotHttp, Footing::New) => self.footing = Footing::Doubtful(0),
             (Fault::NotHttp, Footing::Doubtful(_) | Footing::Lost) => {}
@@ -93,7 +94,7 @@ impl Connection {
             self.footing = Footing::Overrun;
             return Err(Fault::LimitExceeded);
         }
-        self.footing = Footing::Firm;
+        (self.footing, self.has_met_a_request) = (Footing::Firm, true);
         self.requests.insert(Reader::new(Side::Requests)).expect_body(length);
 
         let mut exchange = facts.zip(self.origin).and_then(|(facts, origin)| Exchange::start(origin, facts, outbox));

@@ -16,6 +16,7 @@ use super::tgi::Tgi;
 use super::triton::{self, Triton};
 use crate::event::Operation::{self, Chat, Embeddings, TextCompletion};
 use crate::wire::framing::Members;
+use crate::wire::grpc::Method;
 use crate::wire::provider::Provider;
 
 type Dialects = &'static [&'static dyn Dialect];
@@ -60,6 +61,16 @@ static TRITON: LazyLock<[Route; 2]> = LazyLock::new(|| {
 static OTHER: LazyLock<Route> =
     LazyLock::new(|| Route { proof: Proof::Stream, ..Route::new("generic", Operation::Generic, ANY) });
 
+/// Stands for a path that could not be seen, on an HTTP/2 connection that was joined midway.
+static PATHLESS: LazyLock<Route> =
+    LazyLock::new(|| Route { proof: Proof::Reply, ..Route::new("generic", Operation::Generic, ANY) });
+
+static GRPC: LazyLock<[[Route; 2]; 2]> = LazyLock::new(|| {
+    let routes =
+        |method: Method| [TextCompletion, Operation::Generic].map(|it| Route::new(method.path(), it, &[&Triton]));
+    Method::ALL.map(routes)
+});
+
 /// These run no model, though some answer with a stream and some take large uploads.
 const NO_MODEL: [&str; 13] = [
     "/api/pull",
@@ -99,6 +110,8 @@ pub(in crate::wire) enum Proof {
     Path,
     Prompt,
     Stream,
+    /// A prompt, without which not even a stream will do, and then a stream or a reply with token counts.
+    Reply,
 }
 
 impl Route {
@@ -118,6 +131,14 @@ impl Route {
         let runs_no_model =
             || path.contains("/api/blobs/") || NO_MODEL.iter().any(|it| path.trim_end_matches('/').ends_with(it));
         ROUTES.iter().find(matches).or_else(|| (!runs_no_model()).then_some(&*OTHER)).map(|route| (route, None))
+    }
+
+    pub(in crate::wire) fn pathless() -> &'static Self {
+        &PATHLESS
+    }
+
+    pub(in crate::wire) fn grpc(path: &str, operation: Operation) -> &'static Self {
+        GRPC.as_flattened().iter().find(|route| route.path == path && route.operation == operation).unwrap_or(&OTHER)
     }
 
     /// The dialect of a first event or a whole reply. The last takes what no other recognises.

@@ -38,6 +38,16 @@ impl Coding {
         });
         codings.reduce(|_, _| Self::Unknown)
     }
+
+    /// For a body whose label was not seen. No JSON or event stream begins as these do.
+    pub(in crate::wire) fn by_first_byte(body: &[u8]) -> Option<Self> {
+        match body {
+            [0x1f, ..] => Some(Self::Gzip),
+            [0x78, ..] => Some(Self::Deflate),
+            [0x28, ..] => Some(Self::Zstd),
+            _ => None,
+        }
+    }
 }
 
 pub(in crate::wire) struct Inflater {

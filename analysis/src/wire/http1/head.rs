@@ -3,33 +3,14 @@
 
 use std::mem;
 
-use httparse::{EMPTY_HEADER, Header, Status};
+use httparse::{EMPTY_HEADER, Status};
 
 use super::{BodyLength, MAX_LINE, is_blank};
-use crate::event::Usage;
+use crate::event::Protocol;
 use crate::wire::Fault;
-use crate::wire::dialect::{Proof, Route};
 use crate::wire::exchange::{RequestFacts, ResponseFacts};
-use crate::wire::framing::Coding;
-use crate::wire::provider::Provider;
-use crate::wire::traceparent;
+use crate::wire::headers::{Headers, KEPT_HEADERS, MAX_KEPT_HEADERS};
 
-const KEPT_HEADERS: [&str; 9] = [
-    "content-encoding",
-    "content-length",
-    "content-type",
-    "server",
-    "traceparent",
-    "transfer-encoding",
-    // SGLang's, in place of a request's `content-encoding`.
-    "x-body-compressed",
-    // TGI's, on a reply that is not streamed.
-    "x-generated-tokens",
-    "x-prompt-tokens",
-];
-/// A longer body that is not JSON, sent to a path that is not known, is a file and no prompt.
-const MAX_UNTYPED_BODY: u64 = 1 << 20;
-const MAX_KEPT_HEADERS: usize = 16;
 const METHODS: [&str; 9] = ["POST ", "GET ", "HEAD ", "OPTIONS ", "PUT ", "DELETE ", "PATCH ", "CONNECT ", "TRACE "];
 
 #[derive(Clone, Copy)]
@@ -133,18 +114,10 @@ impl Head {
             return Err(Fault::InvalidHttp);
         };
         let headers = Headers(request.headers);
-        let length = headers.body_length()?.unwrap_or(BodyLength::Exactly(0));
-        let is_upload = || {
-            matches!(length, BodyLength::Exactly(bytes) if bytes > MAX_UNTYPED_BODY)
-                && !headers.media_type().ends_with("json")
-        };
-        let route = Route::find(method, target).filter(|(route, _)| route.proof != Proof::Stream || !is_upload());
-        let facts = route.map(|(route, model)| RequestFacts {
-            route,
-            model,
-            caller: headers.only("traceparent").and_then(traceparent::parse),
-            coding: headers.coding().or_else(|| Coding::of(headers.list("x-body-compressed"))),
-        });
+        let length = body_length(headers)?.unwrap_or(BodyLength::Exactly(0));
+        let stated = if let BodyLength::Exactly(bytes) = length { Some(bytes) } else { None };
+        let protocol = if request.version == Some(0) { Protocol::Http10 } else { Protocol::Http11 };
+        let facts = headers.request_facts(method, target, stated, protocol);
         let method = match method {
             "HEAD" => Method::Head,
             "CONNECT" => Method::Connect,
@@ -163,60 +136,20 @@ impl Head {
         let length = if method == Method::Head || matches!(status, 100..200 | 204 | 304) {
             BodyLength::Exactly(0)
         } else {
-            headers.body_length()?.unwrap_or(BodyLength::UntilClose)
+            body_length(headers)?.unwrap_or(BodyLength::UntilClose)
         };
-        let count = |name| headers.only(name)?.parse().ok();
-        let usage = Usage { input: count("x-prompt-tokens"), output: count("x-generated-tokens"), ..Usage::default() };
-        let named = headers.values("server").find_map(Provider::from_server_header);
-        let facts = ResponseFacts {
-            status,
-            media_type: headers.media_type(),
-            has_length: matches!(length, BodyLength::Exactly(_)),
-            coding: headers.coding(),
-            provider: named.or(usage.output.map(|_| Provider::Tgi)),
-            ruled_out: headers.values("server").find_map(Provider::ruled_out_by_server_header),
-            usage: usage.unless_blank(),
-        };
-        Ok((length, facts))
+        Ok((length, headers.response_facts(status, matches!(length, BodyLength::Exactly(_)))))
     }
 }
 
-#[derive(Clone, Copy)]
-struct Headers<'a>(&'a [Header<'a>]);
-
-impl<'a> Headers<'a> {
-    fn values(self, name: &str) -> impl Iterator<Item = &'a str> {
-        let named = self.0.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
-        named.filter_map(|header| str::from_utf8(header.value).ok())
+fn body_length(headers: Headers<'_>) -> Result<Option<BodyLength>, Fault> {
+    if headers.list("transfer-encoding").last().is_some_and(|coding| coding.eq_ignore_ascii_case("chunked")) {
+        return Ok(Some(BodyLength::Chunked));
     }
-
-    fn only(self, name: &str) -> Option<&'a str> {
-        let mut values = self.values(name);
-        values.next().filter(|_| values.next().is_none())
-    }
-
-    fn list(self, name: &str) -> impl Iterator<Item = &'a str> {
-        self.values(name).flat_map(|value| value.split(',')).map(str::trim).filter(|item| !item.is_empty())
-    }
-
-    fn media_type(self) -> String {
-        let content_type = self.values("content-type").next().unwrap_or_default();
-        content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
-    }
-
-    fn coding(self) -> Option<Coding> {
-        Coding::of(self.list("content-encoding").chain(self.list("transfer-encoding")))
-    }
-
-    fn body_length(self) -> Result<Option<BodyLength>, Fault> {
-        if self.list("transfer-encoding").last().is_some_and(|coding| coding.eq_ignore_ascii_case("chunked")) {
-            return Ok(Some(BodyLength::Chunked));
-        }
-        let mut lengths = self.list("content-length");
-        let Some(length) = lengths.next() else { return Ok(None) };
-        match length.parse() {
-            Ok(bytes) if lengths.all(|other| other == length) => Ok(Some(BodyLength::Exactly(bytes))),
-            _ => Err(Fault::InvalidHttp),
-        }
+    let mut lengths = headers.list("content-length");
+    let Some(length) = lengths.next() else { return Ok(None) };
+    match length.parse() {
+        Ok(bytes) if lengths.all(|other| other == length) => Ok(Some(BodyLength::Exactly(bytes))),
+        _ => Err(Fault::InvalidHttp),
     }
 }
