@@ -12,6 +12,7 @@ mod prometheus;
 mod sglang;
 mod tls;
 mod tokenizer;
+mod triton;
 
 use tokenprobe_tests::Agent;
 use tokenprobe_tests::programs::Server;

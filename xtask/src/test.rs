@@ -16,6 +16,7 @@ use tokenprobe_tests::programs::prometheus::Prometheus;
 use tokenprobe_tests::programs::sglang::Sglang;
 use tokenprobe_tests::programs::tls::TlsServer;
 use tokenprobe_tests::programs::{pytorch, smollm2};
+use tokenprobe_tests::programs::triton::Triton;
 
 use crate::setup;
 use crate::shell::{self, cargo, say};
@@ -57,6 +58,8 @@ enum Suite {
     Sglang,
     /// Mean TTFT and inter-token latency against AIPerf's
     Aiperf,
+    /// NVIDIA's Triton and its client, over gRPC
+    Triton,
     /// Spans from Jaeger's query API
     Jaeger,
     /// Histograms from Prometheus's query API, and promtool's verdict
@@ -82,6 +85,7 @@ impl Suite {
             Self::Sglang => Sglang::install().map(drop),
             Self::Aiperf => Llama::install().and_then(|_| Aiperf::install()).map(drop),
             Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
+            Self::Triton => Triton::install().map(drop),
             Self::Nvidia => Nvidia::install().map(drop),
             Self::Prometheus => Llama::install().and_then(|_| Prometheus::install()).map(drop),
             Self::Tokenizer => smollm2::folder().map(drop),

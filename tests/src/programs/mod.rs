@@ -10,6 +10,7 @@ pub mod pytorch;
 pub mod sglang;
 pub mod smollm2;
 pub mod tls;
+pub mod triton;
 
 use std::ffi::OsStr;
 use std::fs::File;
