@@ -15,8 +15,8 @@ use tokenprobe_tests::programs::ollama::Ollama;
 use tokenprobe_tests::programs::prometheus::Prometheus;
 use tokenprobe_tests::programs::sglang::Sglang;
 use tokenprobe_tests::programs::tls::TlsServer;
-use tokenprobe_tests::programs::{pytorch, smollm2};
 use tokenprobe_tests::programs::triton::Triton;
+use tokenprobe_tests::programs::{pytorch, smollm2};
 
 use crate::setup;
 use crate::shell::{self, cargo, say};
