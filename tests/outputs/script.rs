@@ -22,6 +22,8 @@ pub(crate) struct Stream {
     /// The caller's span id and its sampled flag.
     pub(crate) parent: Option<(&'static str, bool)>,
     pub(crate) status: u16,
+    /// Makes it a gRPC call.
+    pub(crate) grpc_status: Option<u8>,
     pub(crate) token_times: Vec<u64>,
     pub(crate) tokens_in_each: Option<u32>,
     pub(crate) usage: Option<Value>,
@@ -41,6 +43,7 @@ impl Stream {
             whole_at: None,
             parent: None,
             status: 200,
+            grpc_status: None,
             token_times: (0..11).map(|token| start + 200 * MS + token * 10 * MS).collect(),
             tokens_in_each: None,
             usage: None,
@@ -67,9 +70,13 @@ impl Stream {
     fn events(&self) -> Vec<(u64, Value)> {
         let read = self.start + 2 * MS;
         let parent = self.parent.map(|(span_id, sampled)| json!({"span_id": span_id, "sampled": sampled}));
+        let (protocol, route) = match self.grpc_status {
+            Some(_) => ("grpc", "/inference.GRPCInferenceService/ModelInfer"),
+            None => ("http/1.1", "/v1/chat/completions"),
+        };
         let head = json!({
             "unix_nanos": EPOCH_NANOS + self.start * 1000, "first_read": read * 1000, "pid": 4242,
-            "server_address": "127.0.0.1", "server_port": 8000, "route": "/v1/chat/completions", "operation": "chat",
+            "server_address": "127.0.0.1", "server_port": 8000, "protocol": protocol, "route": route, "operation": "chat",
             "trace": {"trace_id": self.trace_id(), "span_id": self.span_id(), "parent": parent},
         });
         let (stream, responded) = (self.whole_at.is_none(), self.whole_at.unwrap_or(read));
@@ -94,6 +101,7 @@ impl Stream {
             kinds.push((last, json!({"finished": {"choice": 0, "reason": "stop"}})));
         }
         kinds.extend(self.usage.iter().map(|usage| (last, json!({"usage": usage}))));
+        kinds.extend(self.grpc_status.map(|code| (last, json!({"grpc_status": code}))));
         kinds.push((last + MS, json!({"ended": self.outcome})));
         let event = |(at, kind)| (at, json!({"request": {"id": self.id, "at": at * 1000, "kind": kind}}));
         kinds.into_iter().map(event).collect()

@@ -54,6 +54,16 @@ fn request_is_a_server_span_under_its_caller_with_two_phases() {
 }
 
 #[test]
+fn span_of_a_grpc_call_names_its_method_and_status() {
+    let (spans, _) = export(Replay::of(&[Stream { grpc_status: Some(5), status: 200, ..Stream::refused(1) }]));
+
+    let method = "inference.GRPCInferenceService/ModelInfer";
+    let rpc = json!({"system.name": "grpc", "method": method, "response.status_code": "NOT_FOUND"});
+    assert_eq!((under("rpc.", &spans[0]), under("error.", &spans[0])), (rpc, json!({"type": "NOT_FOUND"})));
+    assert_eq!(under("network.", &spans[0]), json!({"protocol.version": "2"}));
+}
+
+#[test]
 fn span_has_the_conventions_attributes_and_the_json_lines_values() {
     let (spans, requests) = export(Replay::of(&[Stream::with_usage(1)]));
 
@@ -67,6 +77,10 @@ fn span_has_the_conventions_attributes_and_the_json_lines_values() {
     assert_eq!(under("gen_ai.", &spans[0]), expected);
     let http = json!({"request.method": "POST", "route": "/v1/chat/completions", "response.status_code": 200});
     assert_eq!(under("http.", &spans[0]), http);
+    assert_eq!(
+        (under("network.", &spans[0]), under("rpc.", &spans[0])),
+        (json!({"protocol.version": "1.1"}), json!({}))
+    );
     assert_eq!(under("server.", &spans[0]), json!({"address": "127.0.0.1", "port": 8000}));
     assert_eq!(under("process.", &spans[0]), json!({"pid": 4242}));
 

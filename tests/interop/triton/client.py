@@ -55,7 +55,12 @@ def infer(request: dict[str, Any], headers: dict[str, str]) -> int | None:
     return int(result.as_numpy("num_output_tokens")[0])
 
 
-ORDERS: dict[str, Any] = {"start_stream": start_stream, "stream": stream, "stop_stream": client.stop_stream, "infer": infer}
+ORDERS: dict[str, Any] = {
+    "start_stream": start_stream,
+    "stream": stream,
+    "stop_stream": client.stop_stream,
+    "infer": infer,
+}
 for line in sys.stdin:
     order, *arguments = json.loads(line)
     print(json.dumps(ORDERS[order](*arguments)), flush=True)

@@ -235,6 +235,9 @@ pub(super) fn error_type(request: &Request) -> Option<Value> {
         (Outcome::Ok | Outcome::Incomplete, _) => None,
         (Outcome::Aborted, _) => Some("aborted".into()),
         (Outcome::Error, Some(status @ 400..)) => Some(status.to_string().into()),
-        (Outcome::Error, _) => Some(request.grpc_status_name().unwrap_or("response_failed").into()),
+        (Outcome::Error, _) if request.grpc_status > Some(0) => {
+            Some(request.grpc_status_name().unwrap_or("UNKNOWN").into())
+        }
+        (Outcome::Error, _) => Some("response_failed".into()),
     }
 }

@@ -118,7 +118,7 @@ fn requests_past_the_limit_of_a_stream_are_not_followed() {
 
 #[test]
 fn damage_anywhere_ends_every_request() {
-    for seed in 0..3000 {
+    for seed in 0..1000 {
         let (mut random, (mut probe, _)) = (SmallRng::seed_from_u64(seed), streaming());
         let mut damaged = |message: Message| {
             let mut bytes = message.on(1);

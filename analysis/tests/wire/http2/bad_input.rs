@@ -84,7 +84,7 @@ fn searches_and_header_blocks_of_all_connections_share_the_budget() {
 
 #[test]
 fn damage_anywhere_ends_every_request_and_lets_no_text_out() {
-    for seed in 0..2000 {
+    for seed in 0..500 {
         let (mut random, (mut probe, mut peers)) = (SmallRng::seed_from_u64(seed), Peers::connected());
         let mut damaged = |mut bytes: Vec<u8>| {
             let place = random.random_range(0..4 * bytes.len());

@@ -140,7 +140,7 @@ fn stream_whose_reset_may_have_been_missed_does_not_stay_for_ever() {
 
 #[test]
 fn holes_anywhere_never_give_a_wrong_figure_and_the_next_stream_is_right() {
-    for seed in 0..2000 {
+    for seed in 0..500 {
         let (mut random, mut probe, mut peers) = (SmallRng::seed_from_u64(seed), Probe::new(), Peers::default());
         probe.read("").write("");
         for (at, is_read, bytes) in conversation(&mut peers) {

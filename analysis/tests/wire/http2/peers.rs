@@ -66,8 +66,8 @@ impl Encoder {
             return integer(0x80, 7, index);
         }
         let string = |text: &str| [integer(0, 7, text.len()), text.into()].concat();
-        let mut names = fixed.into_iter().chain([(4, ":path", "/"), (31, "content-type", "")]).chain(added());
-        let named = names.find(|it| it.1 == name).map(|(index, ..)| integer(0x40, 6, index));
+        let fixed_names = fixed.into_iter().chain([(4, ":path", "/"), (31, "content-type", "")]);
+        let named = fixed_names.chain(added()).find(|it| it.1 == name).map(|(index, ..)| integer(0x40, 6, index));
         let field = [named.unwrap_or_else(|| [vec![0x40], string(name)].concat()), string(value)].concat();
         self.table.insert(0, (name.into(), value.into()));
         while self.table.iter().map(|(name, value)| name.len() + value.len() + 32).sum::<usize>() > 4096 {
