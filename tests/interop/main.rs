@@ -2,6 +2,7 @@
 
 mod aiperf;
 mod errors;
+mod http2;
 mod jaeger;
 mod kit;
 mod llama;

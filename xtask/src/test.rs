@@ -58,6 +58,8 @@ enum Suite {
     Sglang,
     /// Mean TTFT and inter-token latency against AIPerf's
     Aiperf,
+    /// 200 streams on one connection to Go's server, in the clear and over TLS
+    Http2,
     /// NVIDIA's Triton and its client, over gRPC
     Triton,
     /// Spans from Jaeger's query API
@@ -85,6 +87,7 @@ impl Suite {
             Self::Sglang => Sglang::install().map(drop),
             Self::Aiperf => Llama::install().and_then(|_| Aiperf::install()).map(drop),
             Self::Jaeger => Llama::install().and_then(|_| Jaeger::install()).map(drop),
+            Self::Http2 => TlsServer::Go.command().map(drop),
             Self::Triton => Triton::install().map(drop),
             Self::Nvidia => Nvidia::install().map(drop),
             Self::Prometheus => Llama::install().and_then(|_| Prometheus::install()).map(drop),

@@ -51,15 +51,19 @@ impl Certificate {
         self.connect_by(port, &TLS13)
     }
 
-    /// The handshake waits for the first request, whose bytes then follow its last flight at once.
-    pub(crate) fn connect_by(&self, port: u16, version: &'static SupportedProtocolVersion) -> Client {
+    pub(crate) fn rustls_client(&self, version: &'static SupportedProtocolVersion) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.issued.cert.der().clone()).unwrap();
-        let config = ClientConfig::builder_with_provider(provider())
+        ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[version])
             .unwrap()
-            .with_root_certificates(roots);
-        let tls = ClientConnection::new(config.with_no_client_auth().into(), Ipv4Addr::LOCALHOST.into()).unwrap();
+            .with_root_certificates(roots)
+            .with_no_client_auth()
+    }
+
+    /// The handshake waits for the first request, whose bytes then follow its last flight at once.
+    pub(crate) fn connect_by(&self, port: u16, version: &'static SupportedProtocolVersion) -> Client {
+        let tls = ClientConnection::new(self.rustls_client(version).into(), Ipv4Addr::LOCALHOST.into()).unwrap();
         let tcp = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
         tcp.set_nodelay(true).unwrap();
         tcp.set_read_timeout(Some(Duration::from_secs(120))).unwrap();

@@ -1,4 +1,5 @@
 // Streams `max_tokens` tokens from net/http, over HTTP/1.1 or HTTP/2. Arguments: port, certificate, key.
+// With only a port, it speaks HTTP/2 in the clear.
 package main
 
 import (
@@ -67,6 +68,11 @@ func main() {
 	tcp, err := net.Listen("tcp", "127.0.0.1:"+os.Args[1])
 	if err != nil {
 		log.Fatal(err)
+	}
+	if len(os.Args) == 2 {
+		server := http.Server{Handler: http.HandlerFunc(stream), Protocols: new(http.Protocols)}
+		server.Protocols.SetUnencryptedHTTP2(true)
+		log.Fatal(server.Serve(tcp))
 	}
 	log.Fatal(http.ServeTLS(&listener{Listener: tcp}, http.HandlerFunc(stream), os.Args[2], os.Args[3]))
 }
