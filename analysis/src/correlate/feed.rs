@@ -50,13 +50,15 @@ impl Feed {
             let (silent, _) = best_source(engines, now);
             engines.iter_mut().for_each(|engine| engine.silence(silent));
         }
-        let (source, complete) = best_source(engines, now);
+        let (source, mut complete) = best_source(engines, now);
         // One rank's shim may be behind the others'.
         let until = complete.max(overdue);
         let mut passes = Vec::new();
         engines.iter_mut().for_each(|engine| engine.take_passes(source, until, &mut passes));
         if source == StepSource::Wire {
-            passes = self.waves.take_passes(until);
+            passes = self.waves.take_passes(until, overdue);
+            complete =
+                self.waves.oldest().map_or(complete, |held| complete.min(held.earlier_by(Duration::from_nanos(1))));
         } else {
             self.waves.skip(until);
         }

@@ -3,7 +3,7 @@
 //! Times here are in paces: multiples of the usual time from one step to the next. The weights were chosen on the
 //! simulator in `tests/steps`.
 
-use super::timeline::StepNumber;
+use super::timeline::{Look, StepNumber};
 
 /// However regular a front end has been, a write may come at any time. This is the weight of that.
 const SURPRISES: f64 = 0.07;
@@ -21,6 +21,9 @@ const BACK_TO_BACK: f64 = 0.02;
 pub(super) struct Reading {
     /// By how many steps the second follows the first.
     pub(super) advance: StepNumber,
+    /// How many of the steps between the two stand out, and whether that of the second does.
+    pub(super) standouts_skipped: StepNumber,
+    pub(super) stands_out: bool,
     /// The time between the two writes.
     pub(super) gap: f64,
     /// The time from its step to its write, for the first and for the second.
@@ -36,8 +39,9 @@ pub(super) struct Habits {
     change: Average,
     /// How often a delivery takes longer than a step.
     lags: Average,
-    /// How often a step gives a running stream no event.
+    /// How often a usual step gives a running stream no event, and how often one that stands out does.
     skips: Average,
+    standout_skips: Average,
     /// How often an event is from the same step as the one before it.
     bursts: Average,
     /// The latest step that has been learned from.
@@ -52,6 +56,7 @@ impl Default for Habits {
             change: Average::new(0.02, 2.0, 32.0),
             lags: Average::new(1.0, 2.0, 32.0),
             skips: Average::new(0.03, 30.0, 128.0),
+            standout_skips: Average::new(0.45, 2.0, 32.0),
             bursts: Average::new(0.03, 10.0, 128.0),
             latest: StepNumber::MIN,
         }
@@ -60,19 +65,35 @@ impl Default for Habits {
 
 impl Habits {
     /// The density of a write at that time and from that step, given the stream's write before it.
-    pub(super) fn likelihood(&self, Reading { advance, gap, deliveries: (before, delivery), sequel }: Reading) -> f64 {
+    pub(super) fn likelihood(&self, reading: Reading) -> f64 {
+        let Reading { advance, gap, deliveries: (before, delivery), sequel, .. } = reading;
         let bursts = if sequel { 0.5 } else { self.bursts.value.clamp(RAREST_BURSTS, 0.9) };
-        let skips = self.skips.value.clamp(RAREST_SKIPS, 0.9);
-        let steps = match advance {
-            0 => return bursts * back_to_back(gap),
-            1 => 1.0 - skips,
-            _ => skips / (advance as f64 * (advance - 1) as f64),
-        };
+        if advance == 0 {
+            return bursts * back_to_back(gap);
+        }
         let on_its_own = self.likelihood_of_delivery(before, delivery);
         // Or it was due already when the write before it left, and follows that at once.
         let was_due = 1.0 / (1.0 + (2.0 * (self.delivery.value + gap - delivery) / self.spread.deviation()).exp());
         let catching_up = if delivery > gap { was_due.max(0.005) * back_to_back(gap) } else { 0.0 };
-        (1.0 - bursts) * steps * (on_its_own + catching_up)
+        (1.0 - bursts) * self.chance_of_advance(reading) * (on_its_own + catching_up)
+    }
+
+    /// That the steps between the two outputs gave the stream nothing, and the next one did.
+    fn chance_of_advance(&self, Reading { advance, standouts_skipped, stands_out, .. }: Reading) -> f64 {
+        let usual = self.skips.value.clamp(RAREST_SKIPS, 0.9);
+        let standout = self.standout_skips.value.clamp(usual, 0.995);
+        // One skipped step makes another likelier.
+        let skipping = |count: StepNumber, chance: f64| match count {
+            0 => 1.0,
+            _ => chance * (2.0 / (count as f64 * (count + 1) as f64)).max(chance),
+        };
+        let served = 1.0 - if stands_out { standout } else { usual };
+        skipping(advance - 1 - standouts_skipped, usual / 2.0) * skipping(standouts_skipped, standout) * served
+    }
+
+    /// Whether prompts get steps of their own, which give the running streams nothing.
+    pub(super) fn reads_prompts_alone(&self) -> bool {
+        self.standout_skips.value > 0.5
     }
 
     fn likelihood_of_delivery(&self, before: f64, delivery: f64) -> f64 {
@@ -87,9 +108,10 @@ impl Habits {
         // for each step keeps to its usual range, and comes near zero now and then.
         let noise = (change / NOISY).powi(2).min(1.0);
         let anew = 0.95 * noise * ((change / spread).powi(2) / 2.0).min(1.0);
-        let promptness = (-0.7 * noise * delivery.min(3.0)).exp();
-        // A front end that has always kept up is not likely to stay behind.
-        let keeps_up = (1.0 - 2.5 * self.lags.value).max(0.0);
+        let promptness = (-0.45 * noise * delivery.min(3.0)).exp();
+        // A front end that has always kept up is not likely to stay behind. This weighs on every token anew, so it must
+        // end as soon as lags are seen, or it would argue a front end that is behind into skipped steps.
+        let keeps_up = (1.0 - 5.0 * self.lags.value).max(0.0);
         let in_character = if delivery > 1.0 { 1.0 - 0.27 * keeps_up } else { 1.0 };
         promptness * in_character * ((1.0 - anew) * like_last + anew * like_usual + surprise)
     }
@@ -97,9 +119,16 @@ impl Habits {
     /// Like [`Self::likelihood`], with no write before it to go by.
     ///
     /// `apart` is how far it lies from the writes that other streams surely got from that step.
-    pub(super) fn likelihood_of_first(&self, delivery: f64, apart: Option<f64>) -> f64 {
+    pub(super) fn likelihood_of_first(&self, delivery: f64, apart: Option<f64>, look: Look) -> f64 {
+        let read_a_prompt = match look {
+            Look::Usual => 1.0,
+            Look::Long => 4.0,
+            Look::Different => 30.0,
+        };
         let company = apart.map_or(0.5, |apart| 0.1 + bell(apart, 0.1));
-        company * (bell(delivery - self.delivery.value, self.spread.deviation()) + 0.1 * anywhere(delivery))
+        read_a_prompt
+            * company
+            * (bell(delivery - self.delivery.value, self.spread.deviation()) + 0.1 * anywhere(delivery))
     }
 
     /// Whether this is the first stream to reach `step`. A batch has its delivery in common, so one speaks for all.
@@ -109,7 +138,8 @@ impl Habits {
         is_news
     }
 
-    pub(super) fn learn(&mut self, Reading { advance, gap, deliveries: (before, delivery), sequel }: Reading) {
+    pub(super) fn learn(&mut self, reading: Reading) {
+        let Reading { advance, standouts_skipped, stands_out, gap, deliveries: (before, delivery), sequel } = reading;
         if sequel {
             return;
         }
@@ -117,7 +147,10 @@ impl Habits {
         if advance == 0 {
             return;
         }
-        self.skips.add(f64::from(advance > 1));
+        self.skips.add(f64::from(advance - standouts_skipped > 1));
+        if standouts_skipped > 0 || stands_out {
+            self.standout_skips.add(f64::from(standouts_skipped > 0));
+        }
         if gap > 5.0 * BACK_TO_BACK {
             self.lags.add(f64::from(delivery > 1.0));
             let surprise = self.spread.add_deviation(delivery - self.delivery.value);

@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 
 use super::habits::Habits;
 use super::odds::{Candidate, Odds, latest_ready};
-use super::timeline::{StepNumber, Timeline};
+use super::timeline::{Look, StepNumber, Timeline};
 use crate::Timestamp;
 
 /// The chance from which a match is called confident, and that from which it need not wait for more outputs.
-const CONFIDENT: f64 = 0.98;
+const CONFIDENT: f64 = 0.99;
 const SETTLED: f64 = 0.999;
 /// How many later outputs a match that order leaves open waits for, at least and at most.
 const LOOKAHEAD: (usize, usize) = (6, 24);
@@ -162,8 +162,10 @@ impl Chain {
             habits.learn(odds.reading(earlier, before, &step));
         }
         let found = self.guess(odds.output, Some(step.step));
+        // Where prompts have steps of their own, this one's may have gone unseen beside another.
+        let is_misplaced = odds.output.is_first && step.look == Look::Usual && habits.reads_prompts_alone();
         self.last = Some((odds, step));
-        Match { confident: step.chance >= CONFIDENT && found.step == Some(step.step), ..found }
+        Match { confident: step.chance >= CONFIDENT && !is_misplaced && found.step == Some(step.step), ..found }
     }
 
     /// Gives the oldest output a step without vouching for it. A stream's steps never go backwards.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::habits::{Habits, Reading};
 use super::matching::Output;
-use super::timeline::{Step, StepNumber, Timeline};
+use super::timeline::{Look, Step, StepNumber, Timeline};
 use crate::Timestamp;
 use crate::report::StepSource;
 
@@ -16,6 +16,8 @@ use crate::report::StepSource;
 pub(super) const MAX_LAG: StepNumber = 3;
 /// CUPTI maps device times onto the host's clock, and may do so a little late.
 const CLOCK_SLACK: Duration = Duration::from_micros(50);
+/// How much less likely a step is whose result the host should not have collected yet.
+const EARLY: f64 = 0.05;
 const MAX_CANDIDATES: usize = 12;
 const NEGLIGIBLE: f64 = 1e-7;
 
@@ -23,7 +25,12 @@ const NEGLIGIBLE: f64 = 1e-7;
 pub(super) struct Candidate {
     pub(super) step: StepNumber,
     pub(super) chance: f64,
+    pub(super) look: Look,
+    standouts: StepNumber,
+    /// When the front end can have had the step's result.
     ready: Timestamp,
+    /// The output was written while the host was still launching the next step.
+    is_early: bool,
 }
 
 /// The steps that one output can be from, given the outputs up to it. There is at least one.
@@ -43,9 +50,11 @@ impl Odds {
         // A wave is made of the very tokens that are matched to it.
         let lag = if timeline.get(odds.latest)?.pass.source == StepSource::Wire { 0 } else { MAX_LAG };
         let steps = floor.max(odds.latest - lag)..=odds.latest;
-        odds.weigh(steps, timeline, |odds, _, step| {
+        odds.weigh(steps, timeline, |odds, candidate, step| {
             let apart = step.written.map(|written| written.start.since(output.at).max(output.at.since(written.end)));
-            habits.likelihood_of_first(odds.paces(output.at.since(step.pass.ready)), apart.map(|time| odds.paces(time)))
+            let (delivery, apart) = (odds.paces(output.at.since(candidate.ready)), apart.map(|time| odds.paces(time)));
+            let look = if output.is_first { step.look } else { Look::Usual };
+            habits.likelihood_of_first(delivery, apart, look) * if candidate.is_early { EARLY } else { 1.0 }
         })
     }
 
@@ -96,8 +105,11 @@ impl Odds {
     /// What it would mean if the output of `earlier` were from `before`, and this one from `after`.
     pub(super) fn reading(&self, earlier: &Self, before: &Candidate, after: &Candidate) -> Reading {
         let (then, now) = (earlier.output.at, self.output.at);
+        let stands_out = after.look != Look::Usual;
         Reading {
             advance: after.step - before.step,
+            standouts_skipped: (after.standouts - before.standouts - StepNumber::from(stands_out)).max(0),
+            stands_out,
             gap: self.paces(now.since(then)),
             deliveries: (self.paces(then.since(before.ready)), self.paces(now.since(after.ready))),
             sequel: self.output.sequel,
@@ -127,7 +139,15 @@ impl Odds {
     ) -> Option<Self> {
         let weighed = |number| {
             let step = timeline.get(number)?;
-            let candidate = Candidate { step: number, chance: 0.0, ready: step.pass.ready };
+            let handed_over = step.held_until.filter(|&until| until <= self.output.at);
+            let candidate = Candidate {
+                step: number,
+                chance: 0.0,
+                look: step.look,
+                standouts: step.standouts,
+                ready: handed_over.unwrap_or(step.pass.ready),
+                is_early: handed_over != step.held_until,
+            };
             Some(Candidate { chance: weight(&self, &candidate, step), ..candidate })
         };
         let mut candidates: Vec<_> = steps.filter_map(weighed).collect();

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::gaps::{Part, Tally};
 use super::matching::Token;
-use super::timeline::{Prompt, StepNumber, Timeline};
+use super::timeline::{Look, Prompt, StepNumber, Timeline};
 use crate::gpu::Interval;
 use crate::report::{Stall, StallCause, StepSource};
+use crate::steps::Rest;
 use crate::{RequestId, TraceContext};
 
 const KEPT: usize = 16;
@@ -103,15 +104,34 @@ fn cause(gap: &Gap, silent: Duration, timeline: &Timeline) -> StallCause {
     let tally = &gap.tally;
     // Steps that ran as usual while the server wrote to nobody: their tokens were there, and merged into this event.
     let held = tally[Part::Unanswered];
-    let stopped = engine_stopped(gap, timeline).unwrap_or_default().min(tally[Part::Delivery]);
+    let launching = launching_prompt(gap, timeline).map_or(Duration::ZERO, |(_, time)| time);
+    let launching_after = launching.min(tally[Part::Delivery]);
+    let delivery = tally[Part::Delivery] - launching_after;
+    let unseen_host = tally[Part::UnseenHost].saturating_sub(silent + held + launching - launching_after);
+    let stopped = engine_stopped(gap, timeline).unwrap_or_default().min(delivery);
     let causes = [
-        (tally[Part::Prefill] + tally[Part::UnseenPrefill], StallCause::Prefill),
+        (tally[Part::Prefill] + tally[Part::UnseenPrefill] + launching, StallCause::Prefill),
         (tally[Part::Decode].saturating_sub(silent + held), StallCause::Gpu),
-        (tally[Part::Idle] + tally[Part::UnseenHost].saturating_sub(silent + held) + stopped, StallCause::Host),
-        (tally[Part::Delivery] - stopped + tally[Part::UnseenDelivery] + held, StallCause::Delivery),
+        (tally[Part::Idle] + unseen_host + stopped, StallCause::Host),
+        (delivery - stopped + tally[Part::UnseenDelivery] + held, StallCause::Delivery),
         (tally[Part::Unseen].saturating_sub(silent + held), StallCause::Unknown),
     ];
     causes.into_iter().max_by_key(|&(time, _)| time).map_or(StallCause::Unknown, |(_, cause)| cause)
+}
+
+/// For how long a token's result lay ready while the host launched a prompt in the next step, and whose, if known yet.
+fn launching_prompt(gap: &Gap, timeline: &Timeline) -> Option<(Option<Prompt>, Duration)> {
+    let (step, next) = (timeline.get(gap.step?)?, timeline.get(gap.step? + 1)?);
+    let prompt = next.seal.as_ref().and_then(|seal| seal.prompt).or(next.firsts.first().copied());
+    let time = match step.held_until {
+        Some(until) if until <= gap.span.end => until.since(next.began().max(gap.span.start)),
+        // The uprobes see neither the launches nor the result, only that the host came late for it.
+        None if step.pass.rest == Rest::HostLate && next.pass.graphs == 0 && next.pass.queued? < step.pass.ready => {
+            gap.tally[Part::UnseenHost]
+        }
+        _ => return None,
+    };
+    (prompt.is_some() || next.look == Look::Different).then_some((prompt, time))
 }
 
 /// For how much of a token's delivery the engine had work and ran none.
@@ -139,5 +159,7 @@ fn culprit(gap: &Gap, timeline: &Timeline) -> Option<TraceContext> {
             _ => prompts.push((prompt, time)),
         }
     }
+    let launched = launching_prompt(gap, timeline).and_then(|(prompt, time)| Some((prompt?, time)));
+    prompts.extend(launched.filter(|(prompt, _)| prompt.id != gap.request));
     prompts.into_iter().max_by_key(|&(_, time)| time).map(|(prompt, _)| prompt.trace)
 }

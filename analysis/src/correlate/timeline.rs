@@ -7,12 +7,14 @@ use std::time::Duration;
 use super::engine::Engine;
 use super::gaps::Tally;
 use crate::gpu::Interval;
-use crate::report::{StepKind, StepToken};
+use crate::report::{StepKind, StepSource, StepToken};
 use crate::steps::{FIRST_PACE, Pass, Recent, Rest};
 use crate::{Pid, RequestId, Timestamp, TraceContext};
 
 /// Steps that are kept after they were reported. The part of a gap that lies before them is unattributed.
 const HISTORY: i64 = 2048;
+/// How many of the latest steps show what is usual for the engine.
+const USUAL_OVER: usize = 16;
 
 /// Signed, because the search for a token's step counts backwards past the first.
 pub(super) type StepNumber = i64;
@@ -24,6 +26,12 @@ pub(super) struct Step {
     pub(super) from: Timestamp,
     /// The usual time from one step to the next, up to this one.
     pace: Option<Duration>,
+    pub(super) look: Look,
+    /// How many steps up to and with this one have stood out.
+    pub(super) standouts: StepNumber,
+    /// When the host had launched the next step, if it has two in flight and that was after this one was ready. A host
+    /// with one thread collects the result no sooner.
+    pub(super) held_until: Option<Timestamp>,
     pub(super) ranks: Vec<Pid>,
     /// Its server has several engines, each with a batch of its own.
     pub(super) independent: bool,
@@ -42,6 +50,15 @@ pub(super) struct Step {
     pub(super) written: Option<Interval>,
 
     pub(super) seal: Option<Seal>,
+}
+
+/// How a step differs from those around it. One that stands out has most likely read a prompt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Look {
+    Usual,
+    Long,
+    /// Launched eagerly or in more graphs than a decode step takes, or on the wire led by a new stream.
+    Different,
 }
 
 /// A request whose prompt the engine has to read.
@@ -71,6 +88,9 @@ impl Step {
         let mut step = Self {
             from: pass.began.unwrap_or(pass.ready).min(pass.ready),
             pace: None,
+            look: Look::Usual,
+            standouts: 0,
+            held_until: None,
             ranks: vec![pass.pid],
             independent,
             busy: Vec::new(),
@@ -132,16 +152,42 @@ pub(super) struct Timeline {
     steps: VecDeque<Step>,
     first: StepNumber,
     paces: Recent,
+    works: Recent,
+    /// The latest step that was launched before the one before it was ready.
+    overlapped: Option<StepNumber>,
 }
 
 impl Timeline {
     pub(super) fn push(&mut self, mut step: Step) {
-        if let Some(last) = self.steps.back() {
+        let number = self.end();
+        if let Some(last) = self.steps.back_mut() {
             step.from = last.pass.ready;
+            step.standouts = last.standouts;
             self.paces.add(step.span().length());
             step.pace = self.paces.median();
+            if step.pass.queued.is_some_and(|queued| queued < last.pass.ready) {
+                self.overlapped = Some(number);
+            } else if self.overlapped.is_some_and(|overlapped| number - overlapped <= USUAL_OVER as StepNumber) {
+                last.held_until = step.pass.queued;
+            }
         }
+        self.works.add(step.work());
+        step.look = self.look_of(&step);
+        step.standouts += StepNumber::from(step.look != Look::Usual);
         self.steps.push_back(step);
+    }
+
+    fn look_of(&self, step: &Step) -> Look {
+        let recent = self.steps.iter().rev().take(USUAL_OVER).filter(|other| other.pass.source == step.pass.source);
+        let fewest = recent.map(|other| other.pass.graphs).filter(|&graphs| graphs > 0).min();
+        let is_long = self.works.median().is_some_and(|usual| step.work() > usual.mul_f64(1.4));
+        if step.pass.led_by_newcomer || fewest.is_some_and(|fewest| !(1..=fewest).contains(&step.pass.graphs)) {
+            Look::Different
+        } else if is_long && step.pass.source != StepSource::Wire {
+            Look::Long
+        } else {
+            Look::Usual
+        }
     }
 
     /// Forgets what lies far enough before `reported`.

@@ -165,12 +165,15 @@ impl ActivitySteps {
             source: StepSource::Cupti,
             began: compute.began.filter(|_| !(doubtful || was_blind || start_is_unseen)),
             batch_fixed: compute.last_graph.or(activity.submitted).unwrap_or(ready).min(ready),
+            queued: activity.submitted,
+            graphs: compute.graphs,
             ready,
             result_bytes: bytes,
             busy: self.unclaimed.claim(window),
             rest: if self.times_kernels && !untimed { Rest::Idle } else { Rest::Unseen },
             untimed,
             doubtful,
+            led_by_newcomer: false,
         })
     }
 

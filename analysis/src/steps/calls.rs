@@ -26,6 +26,7 @@ pub(crate) struct CallSteps {
     capturing: VecDeque<u64>,
     /// From the first graph launch since the last copy to the latest.
     launches: Option<Interval>,
+    graphs: u64,
     in_flight: VecDeque<Copy>,
     events: VecDeque<Recorded>,
     states_direction: bool,
@@ -42,6 +43,7 @@ struct Copy {
     stream: u64,
     bytes: u64,
     launches: Option<Interval>,
+    graphs: u64,
     /// The time that the host had to queue eager work for it.
     after: Duration,
 }
@@ -59,6 +61,7 @@ impl CallSteps {
             unsorted: Vec::new(),
             capturing: VecDeque::new(),
             launches: None,
+            graphs: 0,
             in_flight: VecDeque::new(),
             events: VecDeque::new(),
             states_direction: false,
@@ -99,6 +102,7 @@ impl CallSteps {
                 if self.capturing.contains(&stream) => {}
             Function::GraphLaunch { .. } => {
                 self.launches = Some(Interval { start: self.launches.map_or(at, |first| first.start), end: at });
+                self.graphs += 1;
             }
             Function::CopyToHostAsync { bytes, stream } => {
                 self.states_direction = true;
@@ -137,7 +141,8 @@ impl CallSteps {
 
     fn copy(&mut self, at: Timestamp, stream: u64, bytes: u64) {
         let after = at.since(mem::replace(&mut self.last_copy, at));
-        remember(&mut self.in_flight, Copy { at, stream, bytes, launches: self.launches.take(), after });
+        let (launches, graphs) = (self.launches.take(), mem::take(&mut self.graphs));
+        remember(&mut self.in_flight, Copy { at, stream, bytes, launches, graphs, after });
     }
 
     /// The step, if any, whose copies a wait has just covered.
@@ -172,12 +177,15 @@ impl CallSteps {
             source: StepSource::Uprobes,
             began: launches.map(|launches| launches.start),
             batch_fixed: launches.map_or(first.at, |launches| launches.end),
+            queued: Some(first.at),
+            graphs: done.iter().map(|copy| copy.graphs).sum(),
             ready,
             result_bytes: first.bytes,
             busy: self.waits.claim(window),
             rest,
             untimed: false,
             doubtful: false,
+            led_by_newcomer: false,
         })
     }
 }

@@ -29,6 +29,9 @@ pub(crate) struct Pass {
     pub(crate) began: Option<Timestamp>,
     /// A request that the server read after this is not in the batch.
     pub(crate) batch_fixed: Timestamp,
+    /// When the host had launched all of it and asked for its result, where the source sees that.
+    pub(crate) queued: Option<Timestamp>,
+    pub(crate) graphs: u64,
     /// When its result reached the host.
     pub(crate) ready: Timestamp,
     pub(crate) result_bytes: u64,
@@ -38,6 +41,8 @@ pub(crate) struct Pass {
     pub(crate) untimed: bool,
     /// Other passes may have gone unseen before it, or it has nothing to be placed in time by.
     pub(crate) doubtful: bool,
+    /// It is a wave that a stream's first output began.
+    pub(crate) led_by_newcomer: bool,
 }
 
 /// What the GPU did in the part of a pass that is not known to be busy.

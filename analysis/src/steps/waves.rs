@@ -3,6 +3,7 @@
 //! Writer threads can spread a wave over most of a step, so waves are not told apart by pauses where that can be
 //! helped. A stream's second token is what starts the next one.
 
+use std::mem;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -63,29 +64,47 @@ impl Waves {
     }
 
     /// The waves that began by `until`, up to which no more writes will be added.
-    pub(crate) fn take_passes(&mut self, until: Timestamp) -> Vec<Pass> {
+    ///
+    /// A write after `overdue` is held back if those that are still to come decide its wave.
+    pub(crate) fn take_passes(&mut self, until: Timestamp, overdue: Timestamp) -> Vec<Pass> {
         let mut due: Vec<_> = self.unsorted.extract_if(.., |write| write.at <= until).collect();
         due.sort_by_key(|write| write.at);
         let mut pace = self.pace();
         let mut passes = Vec::new();
-        for write in due {
-            if self.place(write, pace) {
-                pace = self.pace();
+        for (place, &write) in due.iter().enumerate() {
+            let horizon = self.horizon(write, pace);
+            if write.at > overdue && horizon > Some(until) {
+                self.unsorted.splice(..0, due[place..].iter().copied());
+                break;
+            }
+            let pause = write.at.since(self.last_write);
+            let leads = horizon.is_some_and(|horizon| self.leads_next_wave(write, &due[place + 1..], horizon));
+            if self.place(write, pace, leads) {
                 passes.push(Pass {
                     pid: write.pid,
                     source: StepSource::Wire,
                     began: None,
                     batch_fixed: write.at,
+                    queued: None,
+                    graphs: 0,
                     ready: write.at,
                     result_bytes: 0,
                     busy: Busy::default(),
                     rest: Rest::Unseen,
                     untimed: false,
-                    doubtful: false,
+                    // With no pause before it, the cut could as well lie between two other writes.
+                    doubtful: self.streams.len() > 1 && pause < pace / 8,
+                    led_by_newcomer: self.only_firsts,
                 });
+                pace = self.pace();
             }
         }
         passes
+    }
+
+    /// When the oldest write that is in no wave yet was made.
+    pub(crate) fn oldest(&self) -> Option<Timestamp> {
+        self.unsorted.iter().map(|write| write.at).min()
     }
 
     /// Forgets the writes that a better source has accounted for.
@@ -98,8 +117,32 @@ impl Waves {
         self.paces.median().unwrap_or(FIRST_PACE)
     }
 
-    /// Puts a write in a wave, and says whether that is a new one.
-    fn place(&mut self, write: Write, pace: Duration) -> bool {
+    fn is_in_wave(&self, write: &Write) -> bool {
+        self.streams.get(&write.stream).is_some_and(|place| place.wave == self.number)
+    }
+
+    /// For a write that follows a pause and could still belong to this wave, how far ahead to look for its own.
+    fn horizon(&self, write: Write, pace: Duration) -> Option<Timestamp> {
+        let pause = write.at.since(self.last_write);
+        let is_open = pause > pace / 8 && write.kind != WriteKind::End && !self.is_in_wave(&write);
+        let has_company = || self.streams.keys().any(|&stream| stream != write.stream);
+        (is_open && has_company()).then(|| write.at + pause.min(pace) * 3 / 4)
+    }
+
+    /// Whether a write leaves together with a token that has to be in the next wave. Without this, one wave that is
+    /// cut in the wrong place would have every later one cut there too.
+    ///
+    /// A stream that writes again at once is only catching up.
+    fn leads_next_wave(&self, write: Write, later: &[Write], horizon: Timestamp) -> bool {
+        let together = write.at.since(self.last_write) / 2;
+        let mut near = later.iter().take_while(|next| next.at <= horizon).filter(|next| next.kind == WriteKind::Token);
+        let mut last = write.at;
+        let mut run = near.clone().take_while(|next| next.at.since(mem::replace(&mut last, next.at)) < together);
+        run.any(|next| self.is_in_wave(next)) && near.all(|next| next.stream != write.stream)
+    }
+
+    /// Puts a write in a wave, and says whether that is a new one, as it is if the write `leads` one.
+    fn place(&mut self, write: Write, pace: Duration, leads: bool) -> bool {
         if write.kind == WriteKind::End {
             self.streams.remove(&write.stream);
             return false;
@@ -108,10 +151,13 @@ impl Waves {
         self.last_write = write.at;
         let mut missed = 0;
         let opens = match self.streams.get_mut(&write.stream) {
-            None => self.number == 0 || pause > pace / 2,
+            None => leads || self.number == 0 || pause > pace / 2,
             Some(place) if place.wave < self.number => {
                 missed = self.number - place.wave - 1;
-                pause > pace * 3 / 4 && (missed > 0 || self.only_firsts)
+                if leads && missed == 0 {
+                    self.paces.add(write.at.since(place.joined));
+                }
+                leads || (pause > pace * 3 / 4 && (missed > 0 || self.only_firsts))
             }
             Some(place) => {
                 let since = write.at.since(place.joined);
@@ -131,7 +177,7 @@ impl Waves {
             self.number += 1;
             self.opened = write.at;
         }
-        let owed = missed + u64::from(opens && missed > 0);
+        let owed = if leads { 0 } else { missed + u64::from(opens && missed > 0) };
         let is_first = self.streams.insert(write.stream, Place { wave: self.number, joined: write.at, owed }).is_none();
         self.only_firsts = is_first && (opens || self.only_firsts);
         opens

@@ -26,7 +26,7 @@ const USUAL: Setup = Setup {
     plants_stalls: false,
 };
 
-const PATTERNS: [(&str, Setup); 14] = [
+const PATTERNS: [(&str, Setup); 15] = [
     ("graphs, two in flight", USUAL),
     ("eager", Setup { launch: Launch::Eager, overlap: false, pace: 25.0, ..USUAL }),
     ("eager, two in flight", Setup { launch: Launch::Eager, pace: 25.0, ..USUAL }),
@@ -41,6 +41,7 @@ const PATTERNS: [(&str, Setup); 14] = [
     ("alone, merged events", Setup { max_batch: 1, steps: 600, text: Text::Merged, jitter: 0.2, ..USUAL }),
     ("shared GPU", Setup { has_neighbour: true, max_batch: 4, jitter: 0.4, ..USUAL }),
     ("zero timestamps", Setup { untimed: 0.03, ..USUAL }),
+    ("eager prompts, two in flight", Setup { launch: Launch::EagerPrompts, prefill: Prefill::Alone, ..USUAL }),
 ];
 const GPU_SOURCES: [Source; 3] = [Source::Cupti, Source::Light, Source::Uprobes];
 
@@ -71,9 +72,11 @@ struct Score {
 }
 
 impl Score {
-    fn add(&mut self, played: &Played, truth: &Truth) {
+    /// `stands_for` gives the true step for the place of one that was found.
+    fn add(&mut self, played: &Played, truth: &Truth, stands_for: impl Fn(usize) -> usize) {
         self.tokens += truth.tokens.iter().map(Vec::len).sum::<usize>();
         for (place, step) in played.steps.iter().enumerate() {
+            let place = stands_for(place);
             for token in step.tokens.iter().filter(|token| token.confident) {
                 let (_, true_step) = truth.tokens[token.request.0 as usize][token.index as usize];
                 self.confident += 1;
@@ -88,7 +91,7 @@ impl Score {
 }
 
 /// The patterns and sources that miss the bars, over a run at each of the lags.
-fn missing(lags: &[Lag], least_confident: f64) -> Vec<(&'static str, Source)> {
+fn missing(lags: &[Lag], least_confident: impl Fn(Setup) -> f64) -> Vec<(&'static str, Source)> {
     let (mut missed, mut runs) = (Vec::new(), 0..);
     for (name, pattern) in PATTERNS {
         for source in GPU_SOURCES {
@@ -96,11 +99,11 @@ fn missing(lags: &[Lag], least_confident: f64) -> Vec<(&'static str, Source)> {
             for (&lag, run) in lags.iter().zip(&mut runs) {
                 let (played, truth) = play(Setup { source, lag, ..pattern }, run);
                 assert_eq!(played.steps.len(), truth.ready.len(), "{name}, {source:?}");
-                score.add(&played, &truth);
+                score.add(&played, &truth, |place| place);
             }
             let (confident, right) = score.shares();
             println!("{name}, {source:?}: {} tokens, {confident:.4} confident, {right:.4} right", score.tokens);
-            missed.extend((confident < least_confident || right < 0.99).then_some((name, source)));
+            missed.extend((confident < least_confident(pattern) || right < 0.99).then_some((name, source)));
         }
     }
     missed
@@ -109,7 +112,7 @@ fn missing(lags: &[Lag], least_confident: f64) -> Vec<(&'static str, Source)> {
 #[test]
 fn under_one_step_of_lag_nearly_all_tokens_are_confident_and_right() {
     let lags = [Lag::Steady(0.05), Lag::Steady(0.85), Lag::Random(0.9), Lag::Drifting(0.9), Lag::Threads(0.7)];
-    assert_eq!(missing(&lags, 0.95), []);
+    assert_eq!(missing(&lags, |_| 0.95), []);
 }
 
 #[test]
@@ -122,30 +125,42 @@ fn at_up_to_two_steps_of_lag_what_is_confident_is_right() {
         Lag::Jumping(2.0),
         Lag::Threads(1.9),
     ];
-    assert_eq!(missing(&lags, 0.3), []);
+    assert_eq!(missing(&lags, |_| 0.3), []);
 }
 
 #[test]
-fn a_front_end_that_loses_the_cpu_costs_little_confidence() {
-    let mut missed = missing(&[Lag::Preempted(3.0)], 0.85);
-    // Where steps are often skipped or give bursts, a pause of several steps looks like either.
-    missed.retain(|(name, _)| !["prefill alone", "speculation"].contains(name));
-    assert_eq!(missed, []);
+fn a_front_end_that_loses_the_cpu_costs_confidence_and_not_accuracy() {
+    // Catching up looks like a burst of speculation, so there it costs more.
+    let least_confident = |pattern: Setup| if pattern.text == Text::Speculated { 0.4 } else { 0.85 };
+    assert_eq!(missing(&[Lag::Preempted(3.0)], least_confident), []);
 }
 
 #[test]
-fn the_wire_counts_steps_within_two_percent() {
-    for (row, (name, pattern)) in PATTERNS.into_iter().enumerate().filter(|(_, (_, pattern))| pattern.max_batch > 1) {
+fn the_wire_counts_steps_within_two_percent_and_what_is_confident_is_right() {
+    let mut missed = Vec::new();
+    // A prompt's token that leaves with the wave that its launch held up looks like one of that wave.
+    let shows_steps = |pattern: &Setup| pattern.max_batch > 1 && pattern.launch != Launch::EagerPrompts;
+    for (row, (name, pattern)) in PATTERNS.into_iter().enumerate().filter(|(_, (_, pattern))| shows_steps(pattern)) {
         for lag in [Lag::Random(0.3), Lag::Threads(0.4)] {
-            let (played, truth) = play(Setup { source: Source::Wire, lag, steps: 400, ..pattern }, row);
+            let (played, truth) = play(Setup { source: Source::Wire, lag, steps: 2 * pattern.steps, ..pattern }, row);
             let mut answered: Vec<_> = truth.tokens.iter().flatten().map(|&(_, step)| step).collect();
             answered.sort_unstable();
             answered.dedup();
             let (found, run) = (played.steps.len(), answered.len());
-            println!("{name}, {lag:?}: {found} of {run} steps");
-            assert!(found.abs_diff(run) * 50 <= run);
+            let mut score = Score::default();
+            score.add(&played, &truth, |place| step_that_began(&truth, millis(played.steps[place].ready)));
+            let (confident, right) = score.shares();
+            println!("{name}, {lag:?}: {found} of {run} steps, {confident:.4} confident, {right:.4} right");
+            missed.extend((found.abs_diff(run) * 50 > run || confident < 0.9 || right < 0.99).then_some((name, lag)));
         }
     }
+    assert_eq!(missed, []);
+}
+
+/// The true step of the token that was written at `at`.
+fn step_that_began(truth: &Truth, at: f64) -> usize {
+    let nearest = |tokens: &Vec<(f64, usize)>| tokens.get(tokens.partition_point(|token| token.0 < at - 1e-5)).copied();
+    truth.tokens.iter().filter_map(nearest).min_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
 }
 
 /// For each cause, how many streams went through a planted stall, and how many of them name it and its culprit.

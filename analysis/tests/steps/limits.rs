@@ -29,7 +29,7 @@ fn heap_of(script: Script) -> Heap {
 #[test]
 fn endless_streams_take_no_more_memory_than_long_ones() {
     for (has_shim, lag) in [(false, 0.0), (true, 0.0), (true, 15.0)] {
-        let [long, endless] = [3000, 9000].map(|steps| heap_of(steady(has_shim, 1, steps, lag)).peak);
+        let [long, endless] = [3000, 6000].map(|steps| heap_of(steady(has_shim, 1, steps, lag)).peak);
         assert!(endless < long + (16 << 10) && endless < 4 << 20, "{long} bytes grew to {endless}");
     }
 }

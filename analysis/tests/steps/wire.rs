@@ -86,6 +86,26 @@ fn a_writer_thread_that_is_held_up_adds_no_step() {
         let id = script.stream(0.0, every(101.0, 40.0, 20).map(held));
         let played = script.play();
         assert!(played.matches(id).into_iter().map(|(step, _)| step).eq(0..20), "{late} ms late");
+        // Just before the next wave, a token could as well be of that one.
+        let least = if late == 35.0 { 0.7 } else { 1.0 };
+        assert!(played.steps_of(id).confidence >= least, "{late} ms late");
+    }
+}
+
+#[test]
+fn a_wave_close_behind_the_lone_token_of_a_prompt_shifts_no_later_wave() {
+    for behind in [0.5, 4.0, 8.0, 12.0] {
+        let mut script = Script::new();
+        let decoding = |offset: f64| every(400.0 + behind + offset, 15.0, 30);
+        let running =
+            [0.0, 0.2].map(|offset| script.stream(0.0, every(100.0 + offset, 15.0, 12).chain(decoding(offset))));
+        let new = script.stream(260.0, [400.0].into_iter().chain(decoding(0.4)));
+        let played = script.play();
+
+        let last_steps = |id| played.matches(id).split_off(played.matches(id).len() - 25);
+        assert!(running.map(last_steps).iter().all(|steps| *steps == last_steps(new)), "{behind} ms behind");
+        assert!(last_steps(new).iter().all(|&(_, confident)| confident), "{behind} ms behind");
+        assert!(behind < 1.0 || played.batch_sizes()[11..15] == [2, 1, 3, 3], "{behind} ms behind");
     }
 }
 

@@ -28,6 +28,8 @@ pub(crate) enum Launch {
     /// One graph for decode, and pieces for a step with a prompt in it.
     Graph,
     Piecewise,
+    /// One graph for decode, and for a prompt eager kernels that take as long to launch as to run.
+    EagerPrompts,
 }
 
 const COMPUTE_STREAM: u64 = 1;
@@ -60,14 +62,18 @@ impl Device {
     pub(super) fn run(&mut self, work: f64, batch: usize, has_prompt: bool, script: &mut Script, truth: &mut Truth) {
         self.host += self.setup.pace * self.rng.random_range(0.02..0.1);
         let pieces = match self.setup.launch {
-            Launch::Graph if !has_prompt => 1,
+            Launch::Graph | Launch::EagerPrompts if !has_prompt => 1,
             _ => 3,
         };
         self.launch(Work::Kernels { count: 4 }, 0.02, script, truth);
         for id in 0..pieces {
-            let piece =
-                if self.setup.launch == Launch::Eager { Work::Kernels { count: 200 } } else { Work::Graph { id } };
+            let is_host_bound = self.setup.launch == Launch::EagerPrompts && has_prompt;
+            let is_eager = is_host_bound || self.setup.launch == Launch::Eager;
+            let piece = if is_eager { Work::Kernels { count: 200 } } else { Work::Graph { id } };
             self.launch(piece, work / f64::from(pieces), script, truth);
+            if is_host_bound {
+                self.host = self.host.max(self.gpu_free - 0.1);
+            }
             self.launch(Work::Kernels { count: 3 }, 0.02, script, truth);
         }
 
