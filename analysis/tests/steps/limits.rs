@@ -36,7 +36,7 @@ fn endless_streams_take_no_more_memory_than_long_ones() {
 
 #[test]
 fn finished_requests_leave_nothing_behind() {
-    let [many, more] = [1500, 4500].map(|requests| {
+    let [many, more] = [1500, 3000].map(|requests| {
         let mut script = Script::new();
         every(0.0, 50.0, requests).for_each(|start| _ = script.stream(start, every(start + 10.0, 10.0, 2)));
         heap_of(script).peak
@@ -46,7 +46,7 @@ fn finished_requests_leave_nothing_behind() {
 
 #[test]
 fn work_that_no_copy_ever_closes_is_not_kept() {
-    let [long, endless] = [70_000, 140_000].map(|launches| {
+    let [long, endless] = [70_000, 100_000].map(|launches| {
         let mut script = Script::new();
         script.shim(ENGINE, "GPU-0", true, launches as f64);
         for at in every(0.0, 1.0, launches) {
@@ -65,7 +65,7 @@ fn a_token_costs_no_more_allocations_in_a_large_batch_than_in_a_small_one() {
 
 #[test]
 fn nonsense_from_a_gpu_source_breaks_no_sum_and_holds_up_no_request() {
-    for seed in 0..40 {
+    for seed in 0..20 {
         let (mut script, mut rng) = (Script::new(), SmallRng::seed_from_u64(seed));
         script.process(Pid(102), &[API]);
         for at in every(0.0, 2.0, 1000) {

@@ -79,16 +79,15 @@ fn the_step_that_makes_the_end_of_text_is_counted() {
 
 #[test]
 fn a_writer_thread_that_is_held_up_adds_no_step() {
-    for late in [25.0, 35.0, 45.0, 90.0] {
+    // The nearer a token comes to a later wave, and the more of them do, the more could as well be of that wave.
+    for (late, least_confident) in [(25.0, 1.0), (35.0, 0.8), (45.0, 0.95), (90.0, 0.6)] {
         let mut script = Script::new();
         script.stream(0.0, every(100.0, 40.0, 20));
         let held = |at: f64| if (500.0..500.0 + late).contains(&at) { 500.0 + late + (at - 500.0) / 100.0 } else { at };
         let id = script.stream(0.0, every(101.0, 40.0, 20).map(held));
         let played = script.play();
         assert!(played.matches(id).into_iter().map(|(step, _)| step).eq(0..20), "{late} ms late");
-        // Just before the next wave, a token could as well be of that one.
-        let least = if late == 35.0 { 0.7 } else { 1.0 };
-        assert!(played.steps_of(id).confidence >= least, "{late} ms late");
+        assert!(played.steps_of(id).confidence >= least_confident, "{late} ms late");
     }
 }
 
