@@ -58,6 +58,7 @@ impl Script {
             pid,
             server_address: None,
             server_port,
+            protocol: None,
             route: "/v1/completions".into(),
             operation: Operation::TextCompletion,
             trace: trace(id),
