@@ -101,10 +101,13 @@ impl Agent {
         records.filter(|record| record["type"] == "request").collect()
     }
 
-    /// Waits until at least `count` requests have been reported, and returns all that were.
+    /// Waits until at least `count` requests have been reported, and returns all that were, by their starts.
     #[track_caller]
     pub fn wait_for_requests(&self, count: usize) -> Vec<Value> {
-        eventually(&format!("{count} requests"), || Some(self.requests()).filter(|found| found.len() >= count))
+        let mut requests =
+            eventually(&format!("{count} requests"), || Some(self.requests()).filter(|found| found.len() >= count));
+        requests.sort_by(|a, b| a["start_time"].as_str().cmp(&b["start_time"].as_str()));
+        requests
     }
 
     /// As much of the recording as has been written.
