@@ -103,7 +103,7 @@ impl Transport {
     pub(super) fn abandon(&mut self, fault: Fault, outbox: &mut Outbox) {
         match &mut self.version {
             Version::Http2(http2) => return http2.abandon(fault, outbox),
-            Version::OnTrial(trial) => trial.http2 = Box::default(),
+            Version::OnTrial(trial) => *trial.http2 = Default::default(),
             Version::Untried | Version::Http1 => {}
         }
         self.http1.abandon(fault, outbox);

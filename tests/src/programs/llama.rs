@@ -18,6 +18,7 @@ use crate::process::PATIENCE;
 pub const CHAT: &str = "/v1/chat/completions";
 /// How many requests the server runs in one batch.
 pub const SLOTS: usize = 8;
+pub const TOKENS_BEFORE_LONG_PROMPT: usize = 8;
 
 pub const SUBJECTS: [&str; SLOTS] =
     ["a lighthouse", "a glacier", "a violin", "a night train", "an orchard", "a comet", "a harbour", "a library"];
@@ -94,7 +95,7 @@ pub fn long_prompt_among_streams(port: u16) -> Result<Vec<Reply>> {
         let stream = |slot| {
             scope.spawn(move || {
                 let call = Call::send(port, CHAT, &[], &story(slot, 32));
-                let call = call.and_then(|mut call| call.wait_for_tokens(8).map(|()| call));
+                let call = call.and_then(|mut call| call.wait_for_tokens(TOKENS_BEFORE_LONG_PROMPT).map(|()| call));
                 streaming.wait();
                 call?.finish()
             })

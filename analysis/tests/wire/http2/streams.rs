@@ -159,7 +159,8 @@ fn goaway_fails_only_the_streams_that_the_server_will_not_answer() {
 
 #[test]
 fn end_of_the_connection_ends_every_stream() {
-    let endings: [(fn(&mut Probe) -> &mut Probe, &str); 4] = [
+    type Ending = fn(&mut Probe) -> &mut Probe;
+    let endings: [(Ending, &str); 4] = [
         (Probe::close, "aborted"),
         (|probe| probe.reset(0), "aborted"),
         (Probe::server_shutdown, "error"),
