@@ -12,6 +12,8 @@ const RAREST_SKIPS: f64 = 0.002;
 const RAREST_BURSTS: f64 = 0.004;
 /// A delivery time that changes by this much from step to step is all noise.
 const NOISY: f64 = 0.3;
+/// A server that skips fewer of its steps than this is not known to skip any.
+const SELDOM: f64 = 0.025;
 const LEAST_DEVIATION: f64 = 0.01;
 /// The usual time between writes that follow each other at once.
 const BACK_TO_BACK: f64 = 0.02;
@@ -129,6 +131,12 @@ impl Habits {
         read_a_prompt
             * company
             * (bell(delivery - self.delivery.value, self.spread.deviation()) + 0.1 * anywhere(delivery))
+    }
+
+    /// Whether a step that seems to have given no event may instead be where the lag grew past a whole step.
+    pub(super) fn may_hide_lag(&self, Reading { advance, deliveries: (before, delivery), .. }: Reading) -> bool {
+        let fell_back = before - delivery > (3.0 * self.change.deviation()).max(0.5);
+        advance > 1 && self.skips.value < SELDOM && (fell_back || before.min(delivery) > 1.0)
     }
 
     /// Whether this is the first stream to reach `step`. A batch has its delivery in common, so one speaks for all.

@@ -15,6 +15,10 @@ const CONFIDENT: f64 = 0.99;
 const SETTLED: f64 = 0.999;
 /// How many later outputs a match that order leaves open waits for, at least and at most.
 const LOOKAHEAD: (usize, usize) = (6, 24);
+/// For how many steps a skipped one that may hide a lag leaves a stream's matches in doubt, unless order settles it.
+const LONGEST_DOUBT: StepNumber = 64;
+/// So many late writes in a row are a lag, and no longer a pause.
+const STEADILY_LATE: u8 = 2;
 
 /// A token event, or another event that shows that a step served the stream.
 #[derive(Clone, Copy)]
@@ -64,13 +68,27 @@ pub(super) struct Chain {
     left_open: usize,
     /// The server's habits are learned from this stream for now.
     teaches: bool,
+    /// The step that the last output is from if none was skipped, and the step at which that doubt ends.
+    doubt: Option<(StepNumber, StepNumber)>,
+    /// How many outputs in a row took over half a step to be written.
+    late_writes: u8,
     /// The stream will have no more outputs.
     pub(super) closed: bool,
 }
 
 impl Chain {
     pub(super) fn new(read: Timestamp) -> Self {
-        Self { waiting: VecDeque::new(), read, last: None, reached: None, left_open: 0, teaches: false, closed: false }
+        Self {
+            waiting: VecDeque::new(),
+            read,
+            last: None,
+            reached: None,
+            left_open: 0,
+            teaches: false,
+            doubt: None,
+            late_writes: 0,
+            closed: false,
+        }
     }
 
     pub(super) fn push(&mut self, output: Output) {
@@ -161,11 +179,22 @@ impl Chain {
         {
             habits.learn(odds.reading(earlier, before, &step));
         }
+        if let Some((earlier, before)) = &self.last {
+            let reading = odds.reading(earlier, before, &step);
+            if self.late_writes >= STEADILY_LATE && habits.may_hide_lag(reading) {
+                self.doubt.get_or_insert((before.step, step.step + LONGEST_DOUBT));
+            }
+            // Writes that catch up after a pause are late too, but follow each other at once.
+            if reading.gap > 0.5 {
+                self.late_writes = if reading.deliveries.1 > 0.5 { self.late_writes.saturating_add(1) } else { 0 };
+            }
+        }
         let found = self.guess(odds.output, Some(step.step));
         // Where prompts have steps of their own, this one's may have gone unseen beside another.
         let is_misplaced = odds.output.is_first && step.look == Look::Usual && habits.reads_prompts_alone();
         self.last = Some((odds, step));
-        Match { confident: step.chance >= CONFIDENT && !is_misplaced && found.step == Some(step.step), ..found }
+        let is_sure = step.chance >= CONFIDENT && !is_misplaced && self.doubt.is_none();
+        Match { confident: is_sure && found.step == Some(step.step), ..found }
     }
 
     /// Gives the oldest output a step without vouching for it. A stream's steps never go backwards.
@@ -174,6 +203,8 @@ impl Chain {
         self.left_open = self.left_open.saturating_sub(1);
         self.last = None;
         self.reached = self.reached.max(step);
+        let doubt = self.doubt.map(|(unskipped, end)| (unskipped + StepNumber::from(!output.sequel), end));
+        self.doubt = doubt.filter(|&(unskipped, end)| step.is_none_or(|step| unskipped < step && step < end));
         Match { output, step: step.and(self.reached), confident: false }
     }
 }
