@@ -67,11 +67,16 @@ fn with_each(sources: &[Source], check: impl Fn(Source) + Sync) {
 }
 
 fn assert_tokens_have_their_steps(run: &Run, truth: &Truth, source: Source) {
+    let matches = assert_confident_matches_are_right(run, truth, source);
+    assert!(matches.confident.reaches(95), "too few matches were confident: {matches:?}");
+}
+
+fn assert_confident_matches_are_right(run: &Run, truth: &Truth, source: Source) -> Matches {
     let matches = Matches::judge(truth, &run.steps_of(truth), source);
     println!("simulated, {source:?}: {matches:?}");
     assert!(matches.counted_once.reaches(99), "steps were missed or counted twice: {matches:?}");
     assert!(matches.right.reaches(99), "confident matches were wrong: {matches:?}");
-    assert!(matches.confident.reaches(95), "too few matches were confident: {matches:?}");
+    matches
 }
 
 fn assert_gaps_are_explained(run: &Run, truth: &Truth, source: Source) {

@@ -3,12 +3,16 @@
 use tokenprobe_tests::engine::{LONG_PROMPT, Launch, Pattern};
 
 use super::scene::{Source, Stage};
-use super::{APART, OVERLAPPED, PLAIN, assert_gaps_are_explained, assert_tokens_have_their_steps, load, with_each};
+use super::{
+    APART, OVERLAPPED, PLAIN, assert_confident_matches_are_right, assert_gaps_are_explained,
+    assert_tokens_have_their_steps, load, with_each,
+};
 
+const SOURCES: [Source; 3] = [Source::Cupti, Source::LightCupti, Source::Uprobes];
 const LEVELS: [Source; 2] = [Source::Cupti, Source::LightCupti];
 
 fn check(servers: &[Pattern]) {
-    check_with(&[Source::Cupti, Source::LightCupti, Source::Uprobes], servers, &[]);
+    check_with(&SOURCES, servers, &[]);
 }
 
 fn check_with(sources: &[Source], servers: &[Pattern], variables: &[(&'static str, &'static str)]) {
@@ -58,10 +62,15 @@ fn every_chunk_of_a_prompt_is_blamed_on_its_request() {
     check(&[Pattern { chunk: LONG_PROMPT, ..OVERLAPPED }]);
 }
 
+/// Order does not show whether such a stream has caught up, so this pattern falls short of 95% confident matches.
 #[test]
-#[ignore = "misses the bars for matches in some runs; see docs/accuracy.md"]
-fn several_events_can_come_from_one_step() {
-    check(&[Pattern { most_tokens_a_step: 3, ..PLAIN }]);
+fn several_events_from_one_step_are_doubted_rather_than_mismatched() {
+    with_each(&SOURCES, |source| {
+        let run = Stage::new(&[Pattern { most_tokens_a_step: 3, ..PLAIN }]).attach(source).run(load::everything);
+        assert_gaps_are_explained(&run, &run.truths[0], source);
+        let matches = assert_confident_matches_are_right(&run, &run.truths[0], source);
+        assert!(matches.confident.reaches(70), "{matches:?}");
+    });
 }
 
 #[test]
