@@ -39,11 +39,12 @@ fn exit_status_is_the_servers() {
 
 #[test]
 fn signals_are_passed_on() {
-    let script = "trap 'echo hangup >&2' HUP; trap 'exit 42' TERM; echo waiting >&2; while :; do sleep 0.05; done";
+    // Not SIGHUP, which a shell cannot trap if the tests run under `nohup`.
+    let script = "trap 'echo heard >&2' USR1; trap 'exit 42' TERM; echo waiting >&2; while :; do sleep 0.05; done";
     let agent = Agent::start(["--", "sh", "-c", script]);
     eventually("the server to start", || agent.log().contains("waiting").then_some(()));
-    agent.process.signal(Signal::SIGHUP);
-    eventually("the server to hear it", || agent.log().contains("hangup").then_some(()));
+    agent.process.signal(Signal::SIGUSR1);
+    eventually("the server to hear it", || agent.log().contains("heard").then_some(()));
     assert_eq!(agent.stop().status.code(), Some(42));
 }
 

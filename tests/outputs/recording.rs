@@ -58,7 +58,7 @@ fn version_1_keeps_its_meaning() {
 #[test]
 fn version_1_of_a_real_run_keeps_its_meaning() {
     let requests = replay(include_str!("../fixtures/recordings/version-1-llama-server.jsonl")).succeeded().requests();
-    let long_prompt = &requests[0]["span_id"];
+    let long_prompt = &requests[2]["span_id"];
     let worst_stall = |request: &Value| {
         let stalls = request["stalls"].as_array().unwrap().iter();
         let worst = stalls.max_by(|a, b| a["gap_s"].as_f64().partial_cmp(&b["gap_s"].as_f64()).unwrap());
@@ -69,9 +69,9 @@ fn version_1_of_a_real_run_keeps_its_meaning() {
     assert_eq!(
         found.collect::<Value>(),
         json!([
-            ["ok", 256, 8, null],
             ["ok", 39, 32, long_prompt],
             ["ok", 38, 40, long_prompt],
+            ["ok", 256, 8, null],
             ["aborted", null, 14, null]
         ])
     );

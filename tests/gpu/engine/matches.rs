@@ -20,8 +20,8 @@ pub(super) struct Matches {
 }
 
 impl Matches {
-    pub(super) fn judge(truth: &Truth, steps: &[Step], source: Source) -> Self {
-        let mut matches = Self::default();
+    /// Adds one server's run.
+    pub(super) fn judge(&mut self, truth: &Truth, steps: &[Step], source: Source) {
         let mut reports: BTreeMap<u64, usize> = truth.passes.iter().map(|pass| (pass.step, 0)).collect();
         let mut named = HashMap::new();
         for step in steps {
@@ -31,17 +31,16 @@ impl Matches {
                 assert!(named.insert((&token.trace_id, token.index), number).is_none(), "{token:?} has two steps");
             }
         }
-        reports.values().for_each(|&count| matches.counted_once.add(count == 1));
+        reports.values().for_each(|&count| self.counted_once.add(count == 1));
 
         let ready = ready_times(truth);
         for Token { trace_id, index, step, write } in &truth.tokens {
             let named = named.remove(&(trace_id, *index));
-            named.inspect(|named| matches.right.add(*named == Some(*step)));
+            named.inspect(|named| self.right.add(*named == Some(*step)));
             let is_behind = ready.get(&(step + 1)).is_some_and(|&next| next <= write.end);
-            if is_behind { &mut matches.confident_when_behind } else { &mut matches.confident }.add(named.is_some());
+            if is_behind { &mut self.confident_when_behind } else { &mut self.confident }.add(named.is_some());
         }
         assert!(named.is_empty(), "tokens that the server never wrote: {named:?}");
-        matches
     }
 }
 

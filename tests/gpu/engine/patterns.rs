@@ -3,27 +3,24 @@
 use tokenprobe_tests::engine::{LONG_PROMPT, Launch, Pattern};
 
 use super::scene::{Source, Stage};
-use super::{
-    APART, OVERLAPPED, PLAIN, assert_confident_matches_are_right, assert_gaps_are_explained,
-    assert_tokens_have_their_steps, load, with_each,
-};
+use super::{APART, OVERLAPPED, PLAIN, assert_gaps_are_explained, assert_tokens_have_their_steps, load, with_each};
 
 const SOURCES: [Source; 3] = [Source::Cupti, Source::LightCupti, Source::Uprobes];
 const LEVELS: [Source; 2] = [Source::Cupti, Source::LightCupti];
 
 fn check(servers: &[Pattern]) {
-    check_with(&SOURCES, servers, &[]);
+    check_with(&SOURCES, servers, &[], 95);
 }
 
-fn check_with(sources: &[Source], servers: &[Pattern], variables: &[(&'static str, &'static str)]) {
+fn check_with(sources: &[Source], servers: &[Pattern], variables: &[(&'static str, &'static str)], confident: usize) {
     with_each(sources, |source| {
-        let mut stage = Stage::new(servers);
-        stage.variables = variables.to_vec();
-        let run = stage.attach(source).run(load::everything);
-        for truth in &run.truths {
-            assert_gaps_are_explained(&run, truth, source);
-            assert_tokens_have_their_steps(&run, truth, source);
-        }
+        assert_tokens_have_their_steps(source, confident, || {
+            let mut stage = Stage::new(servers);
+            stage.variables = variables.to_vec();
+            let run = stage.attach(source).run(load::everything);
+            run.truths.iter().for_each(|truth| assert_gaps_are_explained(&run, truth, source));
+            run
+        });
     });
 }
 
@@ -65,12 +62,7 @@ fn every_chunk_of_a_prompt_is_blamed_on_its_request() {
 /// Order does not show whether such a stream has caught up, so this pattern falls short of 95% confident matches.
 #[test]
 fn several_events_from_one_step_are_doubted_rather_than_mismatched() {
-    with_each(&SOURCES, |source| {
-        let run = Stage::new(&[Pattern { most_tokens_a_step: 3, ..PLAIN }]).attach(source).run(load::everything);
-        assert_gaps_are_explained(&run, &run.truths[0], source);
-        let matches = assert_confident_matches_are_right(&run, &run.truths[0], source);
-        assert!(matches.confident.reaches(70), "{matches:?}");
-    });
+    check_with(&SOURCES, &[Pattern { most_tokens_a_step: 3, ..PLAIN }], &[], 70);
 }
 
 #[test]
@@ -85,10 +77,10 @@ fn two_servers_on_one_gpu_each_get_their_own_steps() {
 
 #[test]
 fn records_may_come_late_and_out_of_order() {
-    check_with(&LEVELS, &[OVERLAPPED], &[("CUPTI_DOUBLE_LATE_MS", "120")]);
+    check_with(&LEVELS, &[OVERLAPPED], &[("CUPTI_DOUBLE_LATE_MS", "120")], 95);
 }
 
 #[test]
 fn records_may_have_zero_timestamps() {
-    check_with(&LEVELS, &[APART], &[("CUPTI_DOUBLE_UNTIMED_EVERY", "101")]);
+    check_with(&LEVELS, &[APART], &[("CUPTI_DOUBLE_UNTIMED_EVERY", "101")], 95);
 }

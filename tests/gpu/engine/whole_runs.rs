@@ -21,8 +21,7 @@ fn metered(servers: &[Pattern]) -> Stage {
 
 #[test]
 fn launched_server_gets_device_times_with_no_set_up() {
-    let run = Stage::new(&[OVERLAPPED]).launch().run(load::steady);
-    assert_tokens_have_their_steps(&run, &run.truths[0], Source::Cupti);
+    assert_tokens_have_their_steps(Source::Cupti, 95, || Stage::new(&[OVERLAPPED]).launch().run(load::steady));
 }
 
 #[test]
