@@ -48,7 +48,7 @@ pub(crate) struct Interop {
 }
 
 /// A module of tests/interop.
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
     /// Counts, times, outcomes and steps against llama-server's and a client's own
     Llama,
@@ -105,6 +105,10 @@ impl Interop {
         // One at a time, because they measure; and what they measured is shown.
         tests.args(["--test", "interop", "--", "--test-threads=1", "--nocapture"]);
         tests.args(suites.iter().filter_map(|suite| Some(format!("{}::", suite.to_possible_value()?.get_name()))));
+        // A filter matches anywhere in a name, so `llama::` would take this suite in too.
+        if !suites.contains(&Suite::Ollama) {
+            tests.args(["--skip", "ollama::"]);
+        }
         shell::run(tests.args(self.test_args))
     }
 }
