@@ -29,6 +29,8 @@ fn clippy() -> Result<()> {
     say("clippy on the probes");
     let mut probes = cargo(&["clippy", "-p", "tokenprobe-ebpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"]);
     probes.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", r#"--cfg=bpf_target_arch="x86_64""#);
+    // Some build scripts watch RUSTC_BOOTSTRAP, and in a shared folder would have every macro compiled again.
+    probes.args(["--target-dir", "target/lint-probes"]);
     shell::run(probes.args(DENY_WARNINGS))
 }
 
